@@ -1,0 +1,142 @@
+//! Contexts, and the calling thread's state in the driver.
+
+use std::ffi::c_int;
+use std::marker::PhantomData;
+use std::ptr;
+
+use crate::driver::call;
+use crate::sys::{self, CUcontext, CUdevice};
+use crate::{Driver, Error};
+
+/// A context's handle. It does not keep the context alive: whoever stores one forgets it when the
+/// context ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Context(usize);
+
+impl Context {
+    /// # Safety
+    /// `raw` must be a context, alive for as long as the value is passed to the driver.
+    pub unsafe fn from_raw(raw: CUcontext) -> Self {
+        Self(raw as usize)
+    }
+
+    /// The driver's handle.
+    pub fn as_raw(self) -> CUcontext {
+        self.0 as CUcontext
+    }
+}
+
+/// Keeps a context current on this thread, and restores the previous one when dropped.
+pub struct Entered<'d> {
+    driver: &'d Driver,
+    pushed: bool,
+    on_this_thread: PhantomData<*const ()>,
+}
+
+impl Drop for Entered<'_> {
+    fn drop(&mut self) {
+        if self.pushed {
+            let mut popped = ptr::null_mut();
+            // SAFETY: the output is a local, and the pop pairs with this thread's push.
+            let _ = unsafe { call!(self.driver, cuCtxPopCurrent_v2(&mut popped)) };
+        }
+    }
+}
+
+/// Keeps this thread in relaxed capture mode, where its queries do not invalidate a graph capture.
+pub struct Relaxed<'d> {
+    driver: &'d Driver,
+    previous: c_int,
+    on_this_thread: PhantomData<*const ()>,
+}
+
+impl Drop for Relaxed<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the argument is a field of ours.
+        let _ = unsafe {
+            call!(
+                self.driver,
+                cuThreadExchangeStreamCaptureMode(&mut self.previous)
+            )
+        };
+    }
+}
+
+impl Driver {
+    /// The calling thread's context, if it has one.
+    #[inline]
+    pub fn current_context(&self) -> Option<Context> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the output is a local.
+        let code = unsafe { self.table.cuCtxGetCurrent?(&mut raw) };
+        (code == sys::CUDA_SUCCESS && !raw.is_null()).then_some(Context(raw as usize))
+    }
+
+    /// The card of the calling thread's context.
+    pub fn current_device(&self) -> Result<CUdevice, Error> {
+        let mut device = 0;
+        // SAFETY: the output is a local.
+        unsafe { call!(self, cuCtxGetDevice(&mut device)) }?;
+        Ok(device)
+    }
+
+    /// Makes `context` current until the guard is dropped.
+    pub fn enter(&self, context: Context) -> Result<Entered<'_>, Error> {
+        let pushed = self.current_context() != Some(context);
+        if pushed {
+            // SAFETY: a `Context` is alive while in use.
+            unsafe { call!(self, cuCtxPushCurrent_v2(context.as_raw())) }?;
+        }
+        Ok(Entered {
+            driver: self,
+            pushed,
+            on_this_thread: PhantomData,
+        })
+    }
+
+    /// Puts the calling thread in relaxed capture mode until the guard is dropped.
+    pub fn relax(&self) -> Result<Relaxed<'_>, Error> {
+        let mut previous = sys::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the argument is a local.
+        unsafe { call!(self, cuThreadExchangeStreamCaptureMode(&mut previous)) }?;
+        Ok(Relaxed {
+            driver: self,
+            previous,
+            on_this_thread: PhantomData,
+        })
+    }
+
+    /// Waits for all work in `context`. This invalidates any capture under way in it.
+    pub fn synchronize(&self, context: Context) -> Result<(), Error> {
+        let _entered = self.enter(context)?;
+        // SAFETY: the call takes no pointer.
+        unsafe { call!(self, cuCtxSynchronize()) }
+    }
+
+    /// Takes a reference to a card's primary context, creating it if need be.
+    pub fn retain_primary(&self, device: CUdevice) -> Result<Context, Error> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the output is a local.
+        unsafe { call!(self, cuDevicePrimaryCtxRetain(&mut raw, device)) }?;
+        Ok(Context(raw as usize))
+    }
+
+    /// Gives up a reference taken with [`Self::retain_primary`].
+    pub fn release_primary(&self, device: CUdevice) -> Result<(), Error> {
+        // SAFETY: the call takes no pointer.
+        unsafe { call!(self, cuDevicePrimaryCtxRelease_v2(device)) }
+    }
+
+    /// Whether a card's primary context exists now.
+    pub fn primary_is_active(&self, device: CUdevice) -> Result<bool, Error> {
+        let (mut flags, mut active) = (0, 0);
+        // SAFETY: the outputs are locals.
+        unsafe {
+            call!(
+                self,
+                cuDevicePrimaryCtxGetState(device, &mut flags, &mut active)
+            )
+        }?;
+        Ok(active != 0)
+    }
+}

@@ -1,0 +1,15 @@
+//! The one boundary to the CUDA driver: a table of its calls, loaded at run time, and handle types
+//! that own what they create. Nothing here needs a toolkit, and nothing runs before [`Driver::load`].
+
+mod context;
+mod driver;
+mod error;
+mod memory;
+mod stream;
+pub mod sys;
+
+pub use context::{Context, Entered, Relaxed};
+pub use driver::{Driver, LIBRARY, Lookup};
+pub use error::{Error, LoadError};
+pub use memory::{Page, Reservation};
+pub use stream::{Event, OwnedStream, Stream};

@@ -1,0 +1,1 @@
+//! GPU memory that comes back: typed buffers from a stream-ordered pool.

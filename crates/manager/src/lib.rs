@@ -1,0 +1,1 @@
+//! The pool on real cards: fences, paging, the ladder and give-back.

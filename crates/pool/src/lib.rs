@@ -1,0 +1,1 @@
+//! Placement and paging decisions, with no driver and no clock.

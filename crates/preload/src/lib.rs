@@ -1,0 +1,1 @@
+//! libebbtide.so: the C ABI and the driver hooks.

@@ -1,0 +1,1 @@
+//! Sizes, durations and the variables that the command and the library share.

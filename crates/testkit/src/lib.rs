@@ -1,0 +1,1 @@
+//! What Rust tests need to drive a simulated or real card.
