@@ -1,1 +1,21 @@
 //! Sizes, durations and the variables that the command and the library share.
+//!
+//! This crate is linked into every program under `ebbtide run`, so it stays small and prints nothing.
+
+#![forbid(unsafe_code)]
+
+mod decimal;
+mod duration;
+mod environment;
+mod error;
+mod mpi;
+mod size;
+
+pub use duration::{MAX_DURATION, parse_duration};
+pub use environment::{
+    DISABLE_VARIABLE, JAX_ALLOCATOR_MARKER, JAX_ALLOCATOR_VARIABLE, KEEP_VARIABLE, POOL_VARIABLE,
+    PoolMode, Settings,
+};
+pub use error::{Error, ParseError, Quoted};
+pub use mpi::Mpi;
+pub use size::{Bytes, Size};

@@ -1,0 +1,130 @@
+//! The variables that steer the library.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::{Error, Mpi, ParseError, parse_duration};
+
+/// Turns everything off.
+pub const DISABLE_VARIABLE: &str = "EBBTIDE_DISABLE";
+/// Holds a [`PoolMode`].
+pub const POOL_VARIABLE: &str = "EBBTIDE_POOL";
+/// Holds [`Settings::keep`].
+pub const KEEP_VARIABLE: &str = "EBBTIDE_KEEP";
+
+/// Chooses JAX's allocator.
+pub const JAX_ALLOCATOR_VARIABLE: &str = "XLA_PYTHON_CLIENT_ALLOCATOR";
+/// Internal. When `run`, and not the user, sets [`JAX_ALLOCATOR_VARIABLE`], it sets this to the same
+/// value. While the two are equal the setting is ours, and is taken back where nothing is pooled.
+/// Once they differ, the user has chosen since.
+pub const JAX_ALLOCATOR_MARKER: &str = "_EBBTIDE_JAX_ALLOCATOR";
+
+/// Which allocations the pool serves.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PoolMode {
+    /// Those whose owner has promised stream order.
+    #[default]
+    Auto,
+    /// Plain `cudaMalloc` too.
+    All,
+    /// None: everything goes to the driver, and is counted.
+    None,
+}
+
+impl PoolMode {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::All => "all",
+            Self::None => "none",
+        }
+    }
+}
+
+impl fmt::Display for PoolMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for PoolMode {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        [Self::Auto, Self::All, Self::None]
+            .into_iter()
+            .find(|mode| text.trim().eq_ignore_ascii_case(mode.name()))
+            .ok_or_else(|| ParseError::new(text, "a pool mode", "use auto, all or none"))
+    }
+}
+
+/// What the environment asks of the library.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// Whether to leave the program alone.
+    pub disabled: bool,
+    /// The mode in effect, after the rule for MPI launchers.
+    pub pool: PoolMode,
+    /// How long a process must have been quiet before its free pages go back.
+    pub keep: Duration,
+    /// The launch that turned `auto` into `none`, if one did.
+    pub mpi: Option<Mpi>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            disabled: false,
+            pool: PoolMode::Auto,
+            keep: Duration::from_secs(1),
+            mpi: None,
+        }
+    }
+}
+
+impl Settings {
+    /// Reads the process's environment, as [`Self::from_lookup`] does.
+    pub fn from_env() -> (Self, Vec<Error>) {
+        Self::from_lookup(|name| std::env::var_os(name))
+    }
+
+    /// Reads the variables that `lookup` gives. An empty one counts as unset. A bad one leaves the
+    /// default in place, and gives an error.
+    pub fn from_lookup(lookup: impl Fn(&str) -> Option<OsString>) -> (Self, Vec<Error>) {
+        let text = |name: &str| {
+            let text = lookup(name)?.to_string_lossy().into_owned();
+            (!text.trim().is_empty()).then_some(text)
+        };
+        let (mut settings, mut errors) = (Self::default(), Vec::new());
+        let mut read = |variable, set: &mut dyn FnMut(&str) -> Result<(), ParseError>| {
+            if let Some(Err(problem)) = text(variable).map(|text| set(&text)) {
+                errors.push(Error { variable, problem });
+            }
+        };
+        read(DISABLE_VARIABLE, &mut |text| {
+            parse_switch(text).map(|on| settings.disabled = on)
+        });
+        read(POOL_VARIABLE, &mut |text| {
+            text.parse().map(|mode| settings.pool = mode)
+        });
+        read(KEEP_VARIABLE, &mut |text| {
+            parse_duration(text).map(|keep| settings.keep = keep)
+        });
+        if settings.pool == PoolMode::Auto
+            && let Some(mpi) = Mpi::detect(text)
+        {
+            (settings.pool, settings.mpi) = (PoolMode::None, Some(mpi));
+        }
+        (settings, errors)
+    }
+}
+
+fn parse_switch(text: &str) -> Result<bool, ParseError> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err(ParseError::new(text, "a switch", "use 1 or 0")),
+    }
+}

@@ -1,0 +1,87 @@
+//! What the variables mean, the rule for MPI launchers included.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::time::Duration;
+
+use ebbtide_settings::{Error, PoolMode, Settings};
+
+fn read(assignments: &str) -> (Settings, Vec<Error>) {
+    Settings::from_lookup(|name| {
+        assignments
+            .split(' ')
+            .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+            .map(OsString::from)
+    })
+}
+
+#[test]
+fn empty_is_unset() {
+    let read = read("EBBTIDE_DISABLE= EBBTIDE_POOL= EBBTIDE_KEEP= PMI_SIZE=");
+    assert_eq!(read, (Settings::default(), vec![]));
+}
+
+#[test]
+fn each_variable_is_read() {
+    let expected = Settings {
+        disabled: true,
+        pool: PoolMode::All,
+        keep: Duration::from_millis(250),
+        mpi: None,
+    };
+    let read = read("EBBTIDE_DISABLE=1 EBBTIDE_POOL=ALL EBBTIDE_KEEP=250ms");
+    assert_eq!(read, (expected, vec![]));
+}
+
+#[test]
+fn a_bad_value_leaves_the_default_and_names_its_variable() {
+    let (settings, errors) = read("EBBTIDE_POOL=some EBBTIDE_KEEP=2s");
+    assert_eq!(settings.pool, PoolMode::Auto);
+    assert_eq!(settings.keep, Duration::from_secs(2));
+    assert_eq!(
+        errors.iter().map(Error::to_string).collect::<Vec<_>>(),
+        [r#"EBBTIDE_POOL: "some" is not a pool mode: use auto, all or none"#]
+    );
+
+    let (settings, errors) = Settings::from_lookup(|_| Some(OsString::from_vec(vec![0xff])));
+    assert_eq!((settings, errors.len()), (Settings::default(), 3));
+}
+
+#[test]
+fn several_ranks_turn_auto_into_none() {
+    for launch in [
+        "OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3",
+        "MV2_COMM_WORLD_SIZE=4 MV2_COMM_WORLD_RANK=3",
+        "PMI_SIZE=4 PMI_RANK=3 EBBTIDE_POOL=auto",
+        "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3",
+        "OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3 SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=0",
+    ] {
+        let (settings, _) = read(launch);
+        let mpi = settings.mpi.expect(launch);
+        assert_eq!((settings.pool, mpi.rank), (PoolMode::None, 3), "{launch}");
+        let (notice, shown_by) = (mpi.to_string(), launch.split(' ').next().unwrap());
+        assert!(notice.contains(shown_by) && notice.contains("--pool all"));
+        assert!(!notice.contains('\n'));
+    }
+}
+
+#[test]
+fn one_rank_or_a_bare_allocation_is_no_launch() {
+    for launch in [
+        "OMPI_COMM_WORLD_SIZE=1 OMPI_COMM_WORLD_RANK=0",
+        "SLURM_NTASKS=4 SLURM_NPROCS=4 SLURM_PROCID=0",
+        "SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0",
+        "WORLD_SIZE=8 RANK=1",
+        "PMI_SIZE=many",
+    ] {
+        assert_eq!(read(launch), (Settings::default(), vec![]), "{launch}");
+    }
+}
+
+#[test]
+fn a_chosen_mode_stands_under_a_launcher_with_no_notice() {
+    for mode in [PoolMode::All, PoolMode::None] {
+        let (settings, _) = read(&format!("PMI_SIZE=2 EBBTIDE_POOL={mode}"));
+        assert_eq!((settings.pool, settings.mpi), (mode, None));
+    }
+}
