@@ -11,5 +11,5 @@ pub mod sys;
 pub use context::{Context, Entered, Relaxed};
 pub use driver::{Driver, LIBRARY, Lookup};
 pub use error::{Error, LoadError};
-pub use memory::{Page, Reservation};
+pub use memory::{Allocation, Page, Reservation};
 pub use stream::{Event, OwnedStream, Stream};

@@ -1,4 +1,4 @@
-//! Physical pages, and the reserved addresses that they are mapped at.
+//! Physical pages, the reserved addresses that they are mapped at, and plain allocations.
 
 use crate::driver::call;
 use crate::sys::{self, CUdevice, CUmemAccessDesc, CUmemAllocationProp, CUmemLocation};
@@ -167,5 +167,33 @@ impl Drop for Reservation {
                 cuMemAddressFree(self.base, self.bytes as usize)
             )
         };
+    }
+}
+
+/// A plain `cuMemAlloc` block. Dropping it waits for the GPU, and frees it.
+pub struct Allocation {
+    driver: &'static Driver,
+    address: u64,
+}
+
+impl Allocation {
+    /// Takes `bytes` from the card of the current context, which must outlive the block.
+    pub fn new(driver: &'static Driver, bytes: u64) -> Result<Self, Error> {
+        let mut address = 0;
+        // SAFETY: the output is a local.
+        unsafe { call!(driver, cuMemAlloc_v2(&mut address, bytes as usize)) }?;
+        Ok(Self { driver, address })
+    }
+
+    /// The first address.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: we own the block.
+        let _ = unsafe { call!(self.driver, cuMemFree_v2(self.address)) };
     }
 }

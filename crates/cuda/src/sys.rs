@@ -145,6 +145,8 @@ table! {
     cuEventRecord(CUevent, CUstream);
     cuEventQuery(CUevent);
     cuMemGetInfo_v2(*mut usize, *mut usize);
+    cuMemAlloc_v2(*mut CUdeviceptr, usize);
+    cuMemFree_v2(CUdeviceptr);
     cuMemGetAllocationGranularity(*mut usize, *const CUmemAllocationProp, c_int);
     cuMemAddressReserve(*mut CUdeviceptr, usize, usize, CUdeviceptr, u64);
     cuMemAddressFree(CUdeviceptr, usize);
