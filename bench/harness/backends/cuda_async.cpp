@@ -1,0 +1,3 @@
+#include "cuda_async.hpp"
+
+std::unique_ptr<Allocator> make_allocator() { return std::make_unique<CudaAsync>(); }
