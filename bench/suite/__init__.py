@@ -1,0 +1,1 @@
+"""The benchmark: it builds the native harness, runs it and reports."""
