@@ -22,7 +22,9 @@ int main(int argc, char** argv) {
     driver::enter_context();
     sections.at(argv[1])(Paths(argv + 2, argv + argc));
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
+    // The first line gives the cause. PyTorch follows it with a long backtrace.
+    const std::string message = error.what();
+    std::fprintf(stderr, "%s\n", message.substr(0, message.find('\n')).c_str());
     std::_Exit(1);
   }
   // Taking a million blocks apart in exit handlers is slow, and measures nothing.

@@ -32,7 +32,7 @@ class Torch final : public Allocator {
       // A refusal while mapping an expandable segment is a plain Error, not OutOfMemoryError.
       const std::string_view message = error.what_without_backtrace();
       if (message.find("out of memory") != std::string_view::npos) return nullptr;
-      throw std::runtime_error(std::string(message.substr(0, message.find('\n'))));
+      throw;
     }
   }
 
