@@ -1,0 +1,94 @@
+//! The card that `replay` and `demo` work on: the first GPU, or else a simulated one.
+
+use std::env;
+use std::ffi::{CStr, CString};
+use std::os::unix::ffi::OsStrExt;
+
+use ebbtide_cuda::{Context, Driver};
+
+use crate::failure::Failure;
+use crate::libraries::{self, SIMULATED_CARDS_VARIABLE, SIMULATED_STATE_VARIABLE, SIMULATOR};
+use crate::process::{self, Environment};
+
+/// Internal: tells the command that it was started again for want of a GPU.
+const NO_GPU_VARIABLE: &str = "_EBBTIDE_NO_GPU";
+
+/// Card 0, with its primary context retained until the process ends.
+pub struct Card {
+    pub driver: &'static Driver,
+    pub name: String,
+    pub total_bytes: u64,
+    pub simulated: bool,
+    pub context: Context,
+}
+
+impl Card {
+    /// Opens the GPU. Without one, the command starts again on a simulated card of
+    /// `simulated_bytes`, so call this before reading any input.
+    pub fn open(simulated_bytes: u64) -> Result<Self, Failure> {
+        let driver = if env::var_os(NO_GPU_VARIABLE).is_some() {
+            load_simulator()?;
+            let driver = Driver::load().map_err(Failure::system)?;
+            driver.init()?;
+            driver
+        } else {
+            working_driver().ok_or_else(|| start_again(simulated_bytes))?
+        };
+        let driver: &Driver = Box::leak(Box::new(driver));
+        let name = driver.device_name(0)?;
+        Ok(Self {
+            driver,
+            // Under `run --simulate` the card is simulated although we found it like a GPU.
+            simulated: name.to_lowercase().contains("simulated"),
+            name,
+            total_bytes: driver.total_bytes(0)?,
+            context: driver.retain_primary(0)?,
+        })
+    }
+
+    /// The driver's figure for the whole card, other processes included.
+    pub fn free_bytes(&self) -> Result<u64, Failure> {
+        let _entered = self.driver.enter(self.context)?;
+        Ok(self.driver.free_bytes()?)
+    }
+}
+
+fn working_driver() -> Option<Driver> {
+    let driver = Driver::load().ok()?;
+    driver.init().ok()?;
+    (driver.device_count().ok()? > 0).then_some(driver)
+}
+
+/// A driver that has no card to offer is loaded all the same, and keeps the name that the simulated
+/// one needs. Only a new program is rid of it.
+fn start_again(simulated_bytes: u64) -> Failure {
+    let executable = match libraries::executable() {
+        Ok(path) => path.into_os_string(),
+        Err(failure) => return failure,
+    };
+    let mut environment = Environment::inherited();
+    environment.set(NO_GPU_VARIABLE, "1");
+    environment.set(SIMULATED_CARDS_VARIABLE, simulated_bytes.to_string());
+    environment.remove(SIMULATED_STATE_VARIABLE);
+    let arguments = env::args_os().skip(1);
+    let command: Vec<_> = std::iter::once(executable).chain(arguments).collect();
+    let error = process::exec(&command, &environment);
+    Failure::system(format!("cannot start again on a simulated card: {error}"))
+}
+
+/// From here on, the loader answers the driver's name with the simulated one.
+fn load_simulator() -> Result<(), Failure> {
+    let path = libraries::find(SIMULATOR)?;
+    let path = CString::new(path.as_os_str().as_bytes()).map_err(Failure::system)?;
+    // SAFETY: the path is a C string and names our own library. After a failure the loader has a
+    // message, which is copied before its next call.
+    unsafe {
+        if libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL).is_null() {
+            let reason = CStr::from_ptr(libc::dlerror()).to_string_lossy();
+            return Err(Failure::system(format!(
+                "cannot load the simulated card: {reason}"
+            )));
+        }
+    }
+    Ok(())
+}

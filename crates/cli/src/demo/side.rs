@@ -1,0 +1,163 @@
+//! One side of a comparison: an allocator with a budget, measured from outside through the driver.
+
+use std::collections::HashMap;
+
+use ebbtide::{Buffer, Manager};
+use ebbtide_cuda::Stream;
+use ebbtide_settings::{Bytes, Settings};
+
+use super::caching::Caching;
+use crate::card::Card;
+use crate::failure::Failure;
+
+/// No page is smaller, so stamps this far apart show any page that is lost or shared.
+const STAMP_EVERY_BYTES: usize = 2 << 20;
+
+/// What the demo needs of an allocator. Dropping it frees everything.
+pub trait Allocator {
+    /// A block's address, or `None` if it does not fit.
+    fn alloc(&mut self, bytes: u64) -> Result<Option<u64>, Failure>;
+    fn free(&mut self, address: u64);
+    /// Gives back all that it can.
+    fn trim(&mut self) -> Result<(), Failure>;
+    /// The stream in whose order blocks may be used.
+    fn stream(&self) -> Stream;
+}
+
+/// A live block of the side that made it. Only [`Side::free`] or the side's end frees it.
+pub struct Block {
+    address: u64,
+    bytes: u64,
+}
+
+impl Block {
+    fn stamp_addresses(&self) -> impl Iterator<Item = u64> {
+        let end = self.address + self.bytes.saturating_sub(size_of::<u64>() as u64);
+        (self.address..end).step_by(STAMP_EVERY_BYTES)
+    }
+}
+
+pub struct Side<'c> {
+    pub budget_bytes: u64,
+    card: &'c Card,
+    allocator: Box<dyn Allocator>,
+    free_at_start_bytes: u64,
+}
+
+impl<'c> Side<'c> {
+    pub fn caching(card: &'c Card, budget_bytes: u64) -> Result<Self, Failure> {
+        let caching = Caching::new(card.driver, budget_bytes);
+        Self::new(card, budget_bytes, Box::new(caching))
+    }
+
+    /// The pool, with the defaults of `ebbtide run`.
+    pub fn ebbtide(card: &'c Card, budget_bytes: u64) -> Result<Self, Failure> {
+        let builder = Manager::builder(0).keep(Settings::default().keep);
+        let manager = builder.limit(budget_bytes).build()?;
+        let pool = Pool {
+            buffers: HashMap::new(),
+            stream: manager.stream()?,
+            manager,
+        };
+        Self::new(card, budget_bytes, Box::new(pool))
+    }
+
+    fn new(
+        card: &'c Card,
+        budget_bytes: u64,
+        allocator: Box<dyn Allocator>,
+    ) -> Result<Self, Failure> {
+        Ok(Self {
+            budget_bytes,
+            card,
+            allocator,
+            free_at_start_bytes: card.free_bytes()?,
+        })
+    }
+
+    /// How much less the driver has free than when the side began.
+    pub fn held_bytes(&self) -> Result<u64, Failure> {
+        let free_bytes = self.card.free_bytes()?;
+        Ok(self.free_at_start_bytes.saturating_sub(free_bytes))
+    }
+
+    /// A block, or `None` if it does not fit.
+    pub fn try_alloc(&mut self, bytes: u64) -> Result<Option<Block>, Failure> {
+        let address = self.allocator.alloc(bytes)?;
+        Ok(address.map(|address| Block { address, bytes }))
+    }
+
+    /// A block that the budget has room for.
+    pub fn alloc(&mut self, bytes: u64) -> Result<Block, Failure> {
+        self.try_alloc(bytes)?.ok_or_else(|| {
+            Failure::does_not_fit(format!(
+                "the demo could not get {}; another program may have filled the card",
+                Bytes(bytes)
+            ))
+        })
+    }
+
+    pub fn free(&mut self, block: Block) {
+        self.allocator.free(block.address);
+    }
+
+    pub fn trim(&mut self) -> Result<(), Failure> {
+        self.allocator.trim()
+    }
+
+    /// Writes into each page of a block its own address.
+    pub fn stamp(&self, block: &Block) -> Result<(), Failure> {
+        let (driver, stream) = (self.card.driver, self.allocator.stream());
+        for address in block.stamp_addresses() {
+            // SAFETY: the stamp lies inside a live block, used on its allocator's stream.
+            unsafe { driver.upload(address, &address.to_ne_bytes(), stream) }?;
+        }
+        Ok(())
+    }
+
+    /// Whether a block still has all that [`Self::stamp`] wrote.
+    pub fn is_stamped(&self, block: &Block) -> Result<bool, Failure> {
+        let (driver, stream) = (self.card.driver, self.allocator.stream());
+        for address in block.stamp_addresses() {
+            let mut found = [0; size_of::<u64>()];
+            // SAFETY: as in `stamp`.
+            unsafe { driver.download(&mut found, address, stream) }?;
+            if found != address.to_ne_bytes() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+struct Pool {
+    buffers: HashMap<u64, Buffer<u8>>,
+    stream: ebbtide::Stream,
+    manager: Manager,
+}
+
+impl Allocator for Pool {
+    fn alloc(&mut self, bytes: u64) -> Result<Option<u64>, Failure> {
+        let buffer = match self.stream.alloc(bytes as usize) {
+            Err(ebbtide::Error::OutOfMemory { .. }) => return Ok(None),
+            result => result?,
+        };
+        let address = buffer.device_ptr();
+        self.buffers.insert(address, buffer);
+        Ok(Some(address))
+    }
+
+    fn free(&mut self, address: u64) {
+        self.buffers.remove(&address);
+    }
+
+    fn trim(&mut self) -> Result<(), Failure> {
+        self.manager.trim()?;
+        Ok(())
+    }
+
+    fn stream(&self) -> Stream {
+        // SAFETY: the handle is used only while the pool, which owns the stream, is borrowed.
+        unsafe { Stream::from_raw(self.stream.as_raw(), Stream::LEGACY) }
+    }
+}

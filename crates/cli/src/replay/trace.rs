@@ -1,0 +1,172 @@
+//! A trace, read whole and checked, so that replaying it only indexes arrays.
+
+use std::collections::HashMap;
+use std::io::Read;
+
+use ebbtide_settings::{Bytes, Quoted, Size};
+
+use super::lines::{Error, Lines};
+use super::table::{Cells, Table};
+
+const MAX_STREAMS: usize = 4096;
+
+/// Each free names a slot that is in use, and each allocation one that is not.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Trace {
+    pub rows: Vec<Row>,
+    /// The most blocks that are live at once.
+    pub slots: usize,
+    pub streams: usize,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Row {
+    pub line: u32,
+    pub op: Op,
+    /// The block's id, renumbered to be below [`Trace::slots`].
+    pub slot: u32,
+    /// The stream, renumbered to be below [`Trace::streams`].
+    pub stream: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    Alloc { bytes: u64 },
+    Free,
+}
+
+impl Trace {
+    pub fn read(file: impl Read) -> Result<Self, Error> {
+        let mut table = Table::new(Lines::new(file)?)?;
+        let (mut rows, mut names) = (Vec::new(), Names::default());
+        while let Some((line, cells)) = table.next_row()? {
+            let row = names.row(line, &cells);
+            rows.push(row.map_err(|problem| Error::Row { line, problem })?);
+        }
+        if rows.is_empty() {
+            return Err(Error::File("it has a header, but no rows".into()));
+        }
+        Ok(Self {
+            rows,
+            slots: names.slots as usize,
+            streams: names.streams.len(),
+        })
+    }
+}
+
+/// What the file's ids and streams stand for so far.
+#[derive(Default)]
+struct Names {
+    blocks: HashMap<u64, Block>,
+    streams: HashMap<u64, u16>,
+    slots: u32,
+    spare_slots: Vec<u32>,
+}
+
+#[derive(Clone, Copy)]
+enum Block {
+    Live { slot: u32, line: u32 },
+    Freed { line: u32 },
+}
+
+impl Names {
+    fn row(&mut self, line: u32, cells: &Cells) -> Result<Row, String> {
+        let [time_us, op, id, bytes, stream] = cells;
+        let op = operation(op, bytes)?;
+        check_time(time_us)?;
+        Ok(Row {
+            line,
+            op,
+            stream: self.stream(stream)?,
+            slot: self.slot(line, op, id)?,
+        })
+    }
+
+    fn stream(&mut self, text: &str) -> Result<u16, String> {
+        let next = self.streams.len() as u16;
+        let index = *self.streams.entry(number("stream", text)?).or_insert(next);
+        if self.streams.len() > MAX_STREAMS {
+            return Err(format!(
+                "stream {text} is one too many: a trace may have {MAX_STREAMS} streams at most"
+            ));
+        }
+        Ok(index)
+    }
+
+    fn slot(&mut self, line: u32, op: Op, text: &str) -> Result<u32, String> {
+        let id = number("id", text)?;
+        match (op, self.blocks.get(&id).copied()) {
+            (Op::Alloc { .. }, None | Some(Block::Freed { .. })) => {
+                let slot = self.spare_slots.pop().unwrap_or(self.slots);
+                self.slots = self.slots.max(slot + 1);
+                self.blocks.insert(id, Block::Live { slot, line });
+                Ok(slot)
+            }
+            (Op::Free, Some(Block::Live { slot, .. })) => {
+                self.spare_slots.push(slot);
+                self.blocks.insert(id, Block::Freed { line });
+                Ok(slot)
+            }
+            (Op::Alloc { .. }, Some(Block::Live { line, .. })) => Err(format!(
+                "id {text} is allocated again, but is still live from row {line}"
+            )),
+            (Op::Free, Some(Block::Freed { line })) => Err(format!(
+                "double free of id {text}, which row {line} freed already"
+            )),
+            (Op::Free, None) => Err(format!("free of id {text}, which was never allocated")),
+        }
+    }
+}
+
+fn operation(op: &str, bytes: &str) -> Result<Op, String> {
+    if op.eq_ignore_ascii_case("alloc") {
+        size(bytes).map(|bytes| Op::Alloc { bytes })
+    } else if !op.eq_ignore_ascii_case("free") {
+        Err(format!("op {} is neither alloc nor free", Quoted(op)))
+    } else if bytes.is_empty() {
+        Ok(Op::Free)
+    } else {
+        size(bytes).map(|_| Op::Free)
+    }
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    let bytes = number("bytes", text)?;
+    if bytes > Size::MAX_BYTES {
+        let (text, most) = (Quoted(text), Bytes(Size::MAX_BYTES));
+        return Err(format!(
+            "bytes {text} is too large: a block may have {most} at most"
+        ));
+    }
+    Ok(bytes)
+}
+
+/// Reads a whole number. Tracers write addresses and handles in hexadecimal, and data frames add
+/// `.0`. Other forms are refused: `1.000` may be a thousand, and `1.5E+09` has lost digits.
+fn number(column: &str, text: &str) -> Result<u64, String> {
+    let parsed = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
+        Some(digits) => u64::from_str_radix(digits, 16),
+        None => text.strip_suffix(".0").unwrap_or(text).parse(),
+    };
+    parsed.map_err(|error| {
+        let problem = match error.kind() {
+            std::num::IntErrorKind::PosOverflow => "is too large: it must be below 2^64",
+            _ => "is not a whole number: write digits only, like 4096",
+        };
+        format!("{column} {} {problem}", Quoted(text))
+    })
+}
+
+/// The replay is not paced, so any notation will do. What is no number at all marks a damaged row.
+fn check_time(text: &str) -> Result<(), String> {
+    match text.replace(',', "").parse::<f64>() {
+        Ok(time) if time.is_finite() && time >= 0.0 => Ok(()),
+        _ => Err(format!(
+            "time_us {} is not a number of microseconds",
+            Quoted(text)
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,101 @@
+//! `--simulate`: cards in host memory, shared by all the processes of one run.
+
+use std::fmt;
+use std::os::fd::IntoRawFd;
+use std::str::FromStr;
+
+use ebbtide_settings::{Bytes, Quoted, Size};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
+
+use super::preload;
+use crate::failure::Failure;
+use crate::libraries::{self, SIMULATED_CARDS_VARIABLE, SIMULATED_STATE_VARIABLE, SIMULATOR};
+use crate::output::say;
+use crate::process::Environment;
+
+const VARIABLE: &str = "EBBTIDE_SIMULATE";
+const MAX_CARDS: usize = 16;
+const MIN_CARD_BYTES: u64 = 1 << 20;
+
+/// The size of each simulated card.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cards(Vec<u64>);
+
+impl Cards {
+    /// The cards that the option's variable asks for.
+    pub fn from_variable(environment: &Environment) -> Result<Option<Self>, Failure> {
+        let text = environment.get(VARIABLE).map(|text| text.to_string_lossy());
+        let cards = text.map(|text| text.parse()).transpose();
+        cards.map_err(|problem| Failure::bad_input(format!("{VARIABLE}: {problem}")))
+    }
+}
+
+impl FromStr for Cards {
+    type Err = String;
+
+    fn from_str(list: &str) -> Result<Self, String> {
+        if list.split(',').count() > MAX_CARDS {
+            return Err(format!("at most {MAX_CARDS} cards can be simulated"));
+        }
+        let card = |text: &str| {
+            let size: Size = text.parse().map_err(|error| format!("{error}"))?;
+            let bytes = size.bytes().filter(|&bytes| bytes >= MIN_CARD_BYTES);
+            bytes.ok_or_else(|| {
+                let (text, least) = (Quoted(text), Bytes(MIN_CARD_BYTES));
+                format!("{text} is no size for a card: give {least} or more, like 16GiB")
+            })
+        };
+        list.split(',')
+            .map(card)
+            .collect::<Result<_, _>>()
+            .map(Self)
+    }
+}
+
+impl fmt::Display for Cards {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let sizes: Vec<_> = self.0.iter().map(|&it| Bytes(it).to_string()).collect();
+        match sizes.as_slice() {
+            [size] => write!(f, "a simulated card of {size}"),
+            _ => write!(f, "simulated cards of {}", sizes.join(", ")),
+        }
+    }
+}
+
+/// Puts the program on `cards`, unless an outer run has put it on simulated cards already.
+pub fn set_up(environment: &mut Environment, cards: &Cards) -> Result<(), Failure> {
+    let sizes: Vec<_> = cards.0.iter().map(u64::to_string).collect();
+    let sizes = sizes.join(",");
+    if preload::has(environment, SIMULATOR)
+        && let Some(outer_sizes) = environment.get(SIMULATED_CARDS_VARIABLE)
+    {
+        if outer_sizes != sizes.as_str() {
+            say(format_args!(
+                "staying on what the outer run simulates, and not on {cards}"
+            ));
+        }
+        return Ok(());
+    }
+    preload::add(environment, &libraries::find(SIMULATOR)?)?;
+    let state = shared_state()
+        .map_err(|error| Failure::system(format!("cannot set up {cards}: {error}")))?;
+    environment.set(SIMULATED_STATE_VARIABLE, state);
+    // A nested run must not take an overridden variable for a new wish.
+    environment.set(VARIABLE, &sizes);
+    environment.set(SIMULATED_CARDS_VARIABLE, sizes);
+    say(format_args!("running on {cards}; no kernel will run"));
+    Ok(())
+}
+
+/// Makes an empty file that ends with the run, and names it through this process, which becomes the
+/// program. The name also serves descendants whose own descriptors were closed.
+fn shared_state() -> rustix::io::Result<String> {
+    // Scripts redirect low and round numbers, and the name would then lead to a file of theirs.
+    const UNPOPULAR_DESCRIPTOR: i32 = 237;
+    let file = memfd_create("ebbtide-sim", MemfdFlags::CLOEXEC)?;
+    let file = fcntl_dupfd_cloexec(&file, UNPOPULAR_DESCRIPTOR).unwrap_or(file);
+    fcntl_setfd(&file, FdFlags::empty())?;
+    let (pid, descriptor) = (std::process::id(), file.into_raw_fd());
+    Ok(format!("/proc/{pid}/fd/{descriptor}"))
+}

@@ -1,0 +1,7 @@
+//! The command, run as a user runs it. `cargo build --workspace` must have built its libraries.
+
+mod demo;
+mod replay;
+mod run_environment;
+mod run_process;
+mod support;
