@@ -1,0 +1,75 @@
+import os
+import select
+import subprocess
+
+import pytest
+
+from support import BIN, EBBTIDE, LIBRARY, SIMULATOR
+from support.cards import Card, has_real_card
+from support.processes import TIMEOUT_S, environment
+from support.programs import Programs
+
+SIMULATED_CARD_BYTES = 4 << 30
+REAL_CARD_MIB = 6144
+
+
+@pytest.fixture(scope="session")
+def programs(tmp_path_factory):
+    if missing := [path.name for path in (EBBTIDE, LIBRARY, SIMULATOR) if not path.exists()]:
+        pytest.exit(
+            f"{BIN} lacks {missing}: run `cargo build --workspace`, or set EBBTIDE_TEST_BIN"
+        )
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "programs"
+    folder.mkdir(exist_ok=True)
+    return Programs(folder)
+
+
+@pytest.fixture(scope="session")
+def ballast(programs):
+    """Fills most of the real card from an unmanaged process, so that it is quick to fill."""
+    with subprocess.Popen(
+        [programs.build("ballast"), "leave", str(REAL_CARD_MIB)],
+        env=environment(),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as child:
+        try:
+            assert select.select([child.stdout], [], [], TIMEOUT_S)[0], "the ballast hangs"
+            assert child.stdout.readline() == "ready\n"
+            yield
+        finally:
+            child.kill()
+
+
+@pytest.fixture
+def real(request, programs):
+    if not has_real_card():
+        if os.environ.get("EBBTIDE_TEST_REAL_CARD") == "1":
+            pytest.fail("EBBTIDE_TEST_REAL_CARD is set, but there is no working NVIDIA GPU")
+        pytest.skip("no NVIDIA GPU")
+    if request.node.get_closest_marker("whole_card"):
+        request.getfixturevalue("ballast")
+    return Card(programs)
+
+
+@pytest.fixture
+def simulated(programs):
+    return Card(programs, str(SIMULATED_CARD_BYTES))
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.real_card)])
+def card(request):
+    return request.getfixturevalue(request.param)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Shows what tests have passed to `record_property`."""
+    reports = [r for kind in ("passed", "failed") for r in terminalreporter.stats.get(kind, [])]
+    if recorded := [report for report in reports if report.user_properties]:
+        terminalreporter.section("measured")
+        for report in recorded:
+            terminalreporter.line(report.head_line)
+            for name, value in report.user_properties:
+                terminalreporter.line(f"    {name}: {value}")

@@ -1,0 +1,14 @@
+"""What the tests share: building small programs, and running them on a card."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("support.cards", "support.processes")
+
+ROOT = Path(__file__).resolve().parents[2]
+BIN = (ROOT / os.environ.get("EBBTIDE_TEST_BIN", "target/debug")).resolve()
+EBBTIDE = BIN / "ebbtide"
+LIBRARY = BIN / "libebbtide.so"
+SIMULATOR = BIN / "libebbtide_sim.so"

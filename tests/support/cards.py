@@ -1,0 +1,67 @@
+"""Runs commands on the real card or a simulated one, with ebbtide or without."""
+
+import functools
+import os
+import sys
+from dataclasses import dataclass
+
+from support import EBBTIDE
+from support.processes import run
+from support.programs import Programs
+
+# Values of --keep. The first puts give-back inside every scenario's naps; the second rules it out.
+BRIEFLY = "20ms"
+FOR_EVER = "1h"
+
+_PROBE = """
+import ctypes
+driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+assert driver.cuInit(0) == driver.cuDeviceGetCount(ctypes.byref(count)) == 0 < count.value
+"""
+
+
+@functools.cache
+def has_real_card():
+    return run([sys.executable, "-c", _PROBE]).status == 0
+
+
+def library_path(folder):
+    folders = [str(folder), os.environ.get("LD_LIBRARY_PATH")]
+    return {"LD_LIBRARY_PATH": ":".join(filter(None, folders))}
+
+
+@dataclass
+class Card:
+    programs: Programs
+    # The bytes of each simulated card, with commas between. None means the real card.
+    simulate: str | None = None
+
+    def launcher(self, **options):
+        """The words that go in front of a command. An option of None is left out."""
+        options["simulate"] = self.simulate
+        words = [w for k, v in options.items() if v is not None for w in (f"--{k}", v)]
+        return [EBBTIDE, "run", *words, "--"]
+
+    def run(self, *command, env=None, **options):
+        return run([*self.launcher(**options), *command], env)
+
+    def _installed_driver(self):
+        if not self.simulate:
+            return {}
+        folder = self.programs.simulated_driver.parent
+        return library_path(folder) | {"EBBTIDE_SIM_CARDS": self.simulate}
+
+    def run_with_driver_unloaded(self, *command):
+        """`--simulate` preloads its driver. This leaves it on the library path, like a real one."""
+        return run([EBBTIDE, "run", "--", *command], self._installed_driver())
+
+    def run_bare(self, *command, env=None):
+        """Runs a command with nothing preloaded."""
+        return run(command, self._installed_driver() | {"WITHOUT_EBBTIDE": 1} | (env or {}))
+
+    def play(self, program, *words, keep=BRIEFLY, **options):
+        """Runs a scenario of tests/programs under `ebbtide run`."""
+        return self.run(self.programs.build(program), *words, keep=keep, **options)
+
+    def play_bare(self, program, *words):
+        return self.run_bare(self.programs.build(program), *words)

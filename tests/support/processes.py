@@ -1,0 +1,68 @@
+"""Child processes that cannot hang the suite, or inherit settings by accident."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from dataclasses import dataclass
+
+import pytest
+
+# Above the deadline inside the C programs, so that theirs, which names a line, comes first.
+TIMEOUT_S = 60
+
+_SETTINGS = ("EBBTIDE_", "_EBBTIDE_", "XLA_PYTHON_", "OMPI_COMM_", "MV2_COMM_", "PMI_", "SLURM_")
+
+
+@dataclass
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def messages(self):
+        """The lines of standard error, less the notice that the card is simulated."""
+        return [line for line in self.stderr.splitlines() if not is_simulation_notice(line)]
+
+    def passed(self):
+        """Asserts that a scenario ran to its end."""
+        assert self.status == 0, self.stderr
+        assert self.stdout.endswith("ok\n"), self.stderr
+        return self
+
+    def passed_quietly(self):
+        assert self.passed().messages == []
+        return self
+
+
+def is_simulation_notice(line):
+    return line.startswith("ebbtide: running on ") and "simulated" in line
+
+
+def environment(extra=None):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_SETTINGS)}
+    return inherited | {name: str(value) for name, value in (extra or {}).items()}
+
+
+def run(command, env=None, timeout_s=TIMEOUT_S):
+    command = [str(word) for word in command]
+    with subprocess.Popen(
+        command,
+        env=environment(env),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    ) as child:
+        try:
+            stdout, stderr = child.communicate(timeout=timeout_s)
+        except BaseException as error:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            if isinstance(error, subprocess.TimeoutExpired):
+                pytest.fail(f"still running after {timeout_s} s: {command}\n{error.stderr}")
+            raise
+    return Outcome(child.returncode, stdout, stderr)
