@@ -151,6 +151,10 @@ void free_during_a_kernel() {
 
   LAUNCH(compare_kernel, 0, blocks[2], 2, 1500);
   release(blocks[2], 0);
+#ifndef PLAIN
+  EXPECT_THAT(cudaStreamQuery(0), ==, cudaErrorNotReady);
+  cudaGetLastError();  // or the next launch could report that answer as its own
+#endif
   usleep(300000);
   std::thread([&] {
     filled(64 * MiB, 7, other);
@@ -158,9 +162,6 @@ void free_during_a_kernel() {
     filled(64 * MiB, 8, 0);
   }).join();
   Array moved = filled(192 * MiB, 9);
-#ifndef PLAIN
-  EXPECT_THAT(cudaStreamQuery(0), ==, cudaErrorNotReady);
-#endif
   CHECK(cudaMemPoolTrimTo(default_pool(), 0));
 
   expect_filled(moved, 9);

@@ -67,7 +67,10 @@ def time_jax(ebbtide, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--bin", type=Path, default=Path("dist"), help="where ebbtide is")
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each variant")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of the static program")
+    parser.add_argument(
+        "--jax-rounds", type=int, default=1, help="runs of JAX, which is slow to start"
+    )
     options = parser.parse_args()
     ebbtide = [options.bin.resolve() / "ebbtide", "run", "--"]
 
@@ -76,7 +79,7 @@ def main():
     else:
         print("no nvcc: the static program is not timed")
     if importlib.util.find_spec("jax"):
-        time_jax(ebbtide, options.rounds)
+        time_jax(ebbtide, options.jax_rounds)
     else:
         print("no JAX: it is not timed")
 

@@ -70,15 +70,21 @@ static void allocate_free_and_trim(void) {
 
 static void held_is_the_drivers_figure(void) {
   start();
+  /* A real driver takes page tables and loads code, which are not ours to count. */
+  const long long overhead = 4 * MiB;
+  CUdeviceptr warm_up = alloc_plain(KiB);
+  stamp(warm_up, KiB, 1, NULL);
+  CHECK(cuMemFree(warm_up));
+  card_bytes = free_bytes();
+
   stamp((CUdeviceptr)take(KiB, NULL), KiB, 1, NULL);
   EXPECT_THAT(account().held_bytes, <=, 4 * MiB);
-  EXPECT_THAT(taken_bytes(), <=, 4 * MiB);
+  EXPECT_THAT(taken_bytes(), <=, account().held_bytes + overhead);
 
   char *gone = take(100 * MiB, NULL);
   take(70 * MiB + 1, NULL);
   CHECK(API(ebbtide_free)(gone, NULL));
-  /* A real driver also takes page tables, which are not ours to count. */
-  EXPECT_THAT(llabs(taken_bytes() - (long long)account().held_bytes), <=, 4 * MiB);
+  EXPECT_THAT(llabs(taken_bytes() - (long long)account().held_bytes), <=, overhead);
 }
 
 static void expect_free_refused(void *pointer) {

@@ -20,7 +20,7 @@
 #define KiB ((size_t)1 << 10)
 #define MiB ((size_t)1 << 20)
 #define FEW_PAGES (64 * MiB)
-#define DEADLINE_S 20
+#define DEADLINE_S atoi(getenv("DEADLINE_S") ?: "20")
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 #define FAIL(format, ...) \

@@ -42,8 +42,12 @@ class Card:
         words = [w for k, v in options.items() if v is not None for w in (f"--{k}", v)]
         return [EBBTIDE, "run", *words, "--"]
 
+    def _run(self, command, env):
+        # Simulated cards run on busy CI machines. Time on a real one is dear, so give up sooner.
+        return run(command, {"DEADLINE_S": 20 if self.simulate else 8} | env)
+
     def run(self, *command, env=None, **options):
-        return run([*self.launcher(**options), *command], env)
+        return self._run([*self.launcher(**options), *command], env or {})
 
     def _installed_driver(self):
         if not self.simulate:
@@ -53,11 +57,11 @@ class Card:
 
     def run_with_driver_unloaded(self, *command):
         """`--simulate` preloads its driver. This leaves it on the library path, like a real one."""
-        return run([EBBTIDE, "run", "--", *command], self._installed_driver())
+        return self._run([EBBTIDE, "run", "--", *command], self._installed_driver())
 
     def run_bare(self, *command, env=None):
         """Runs a command with nothing preloaded."""
-        return run(command, self._installed_driver() | {"WITHOUT_EBBTIDE": 1} | (env or {}))
+        return self._run(command, self._installed_driver() | {"WITHOUT_EBBTIDE": 1} | (env or {}))
 
     def play(self, program, *words, keep=BRIEFLY, **options):
         """Runs a scenario of tests/programs under `ebbtide run`."""
