@@ -1,0 +1,150 @@
+//! The cards, and what they say about themselves.
+
+use std::ffi::{c_int, c_uint};
+
+use crate::abi::{Location, Out, calls};
+use crate::code::{INVALID_DEVICE, INVALID_VALUE, Result, require};
+use crate::state::{Handle, State};
+
+pub const LOCATION_DEVICE: c_int = 1;
+
+pub struct Card {
+    /// The primary context's handle, which outlives resets.
+    pub primary: Handle,
+    pub primary_references: u32,
+    pub primary_flags: c_uint,
+    pub default_pool: Handle,
+    pub current_pool: Handle,
+    /// The sum of the small `cuMemAlloc` blocks, which share pages.
+    pub small_bytes: u64,
+}
+
+impl Card {
+    pub fn new(primary: Handle, default_pool: Handle) -> Self {
+        Self {
+            primary,
+            primary_references: 0,
+            primary_flags: 0,
+            default_pool,
+            current_pool: default_pool,
+            small_bytes: 0,
+        }
+    }
+}
+
+impl State {
+    /// Checks a program's ordinal.
+    pub fn device(&self, ordinal: c_int) -> Result<usize> {
+        let device = usize::try_from(ordinal).ok();
+        device
+            .filter(|&device| device < self.cards.len())
+            .ok_or(INVALID_DEVICE)
+    }
+
+    pub fn device_at(&self, location: Location) -> Result<usize> {
+        require(location.kind == LOCATION_DEVICE, INVALID_VALUE)?;
+        self.device(location.id)
+    }
+
+    /// Takes capacity from a card. Like the real driver, it empties its own pools before refusing.
+    pub fn charge(&mut self, device: usize, bytes: u64) -> Result {
+        self.share.take(device, bytes).or_else(|_| {
+            self.trim_pools(device, |_| 0);
+            self.share.take(device, bytes)
+        })
+    }
+}
+
+/// A `CUdevice_attribute`. The card lacks every feature that is not listed.
+fn attribute(attribute: c_int, device: usize) -> Result<c_int> {
+    const MAX_THREADS_PER_BLOCK: c_int = 1;
+    const WARP_SIZE: c_int = 10;
+    const MULTIPROCESSOR_COUNT: c_int = 16;
+    const CAN_MAP_HOST_MEMORY: c_int = 19;
+    const PCI_BUS_ID: c_int = 33;
+    const ASYNC_ENGINE_COUNT: c_int = 40;
+    const UNIFIED_ADDRESSING: c_int = 41;
+    const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
+    const MANAGED_MEMORY: c_int = 83;
+    const HOST_REGISTER_SUPPORTED: c_int = 99;
+    const VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: c_int = 102;
+    const MEMORY_POOLS_SUPPORTED: c_int = 115;
+    Ok(match attribute {
+        ..=0 => return Err(INVALID_VALUE),
+        MAX_THREADS_PER_BLOCK => 1024,
+        WARP_SIZE => 32,
+        PCI_BUS_ID => device as c_int + 1,
+        ASYNC_ENGINE_COUNT => 2,
+        COMPUTE_CAPABILITY_MAJOR => 9,
+        MULTIPROCESSOR_COUNT
+        | CAN_MAP_HOST_MEMORY
+        | UNIFIED_ADDRESSING
+        | MANAGED_MEMORY
+        | HOST_REGISTER_SUPPORTED
+        | VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+        | MEMORY_POOLS_SUPPORTED => 1,
+        _ => 0,
+    })
+}
+
+fn uuid(device: usize) -> [u8; 16] {
+    let mut uuid = *b"ebbtide-sim-card";
+    uuid[15] = device as u8;
+    uuid
+}
+
+/// Writes as much of `text` as fits, and a terminator.
+///
+/// # Safety
+/// Unless it is null, `buffer` must have room for `length` bytes.
+unsafe fn write_text(buffer: *mut u8, length: c_int, text: &str) -> Result {
+    require(!buffer.is_null() && length > 0, INVALID_VALUE)?;
+    let bytes = text.len().min(length as usize - 1);
+    // SAFETY: the text and its terminator are within `length`.
+    unsafe {
+        buffer.copy_from(text.as_ptr(), bytes);
+        buffer.add(bytes).write(0);
+    }
+    Ok(())
+}
+
+calls! {
+    started;
+    [cuDeviceGetCount] since 2000 (count: Out<c_int>) |call| {
+        count.set(call.cards.len() as c_int)
+    }
+    [cuDeviceGet] since 2000 (device: Out<c_int>, ordinal: c_int) |call| {
+        device.set(call.device(ordinal)? as c_int)
+    }
+    [cuDeviceGetName] since 2000 (name: *mut u8, length: c_int, device: c_int) |call| {
+        call.device(device)?;
+        // SAFETY: the caller gave the buffer's length.
+        unsafe { write_text(name, length, "Simulated GPU") }
+    }
+    [cuDeviceGetPCIBusId] since 4010 (text: *mut u8, length: c_int, device: c_int) |call| {
+        let bus = format!("0000:{:02X}:00.0", call.device(device)? + 1);
+        // SAFETY: the caller gave the buffer's length.
+        unsafe { write_text(text, length, &bus) }
+    }
+    [cuDeviceGetUuid] since 9020 (out: Out<[u8; 16]>, device: c_int) |call| {
+        out.set(uuid(call.device(device)?))
+    }
+    [cuDeviceGetUuid_v2] since 11040 (out: Out<[u8; 16]>, device: c_int) |call| {
+        out.set(uuid(call.device(device)?))
+    }
+    [cuDeviceGetAttribute] since 2000 (value: Out<c_int>, which: c_int, device: c_int) |call| {
+        value.set(attribute(which, call.device(device)?)?)
+    }
+    [cuDeviceTotalMem_v2] since 3020 (bytes: Out<u64>, device: c_int) |call| {
+        bytes.set(call.share.capacities()[call.device(device)?])
+    }
+    [cuDeviceCanAccessPeer] since 4000 (can: Out<c_int>, device: c_int, peer: c_int) |call| {
+        can.set((call.device(device)? != call.device(peer)?).into())
+    }
+    [cuMemGetInfo_v2] since 3020 (free: Out<u64>, total: Out<u64>) |call| {
+        let device = call.current_device()?;
+        free.offer(call.share.free_bytes(device));
+        total.offer(call.share.capacities()[device]);
+        Ok(())
+    }
+}

@@ -1,0 +1,109 @@
+//! Graphs, which replay captured work, and the memory that was allocated inside them.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::sync::Arc;
+
+use crate::abi::{Out, calls};
+use crate::code::{INVALID_VALUE, NOT_SUPPORTED, Result, require};
+use crate::memory::Owner;
+use crate::state::{Handle, State};
+use crate::work::Work;
+
+#[derive(Default)]
+pub struct Graph {
+    pub nodes: Vec<Work>,
+    executable: bool,
+}
+
+impl State {
+    pub fn graph(&self, handle: Handle, executable: bool) -> Result<&Graph> {
+        let graph = self.graphs.get(&handle);
+        graph
+            .filter(|graph| graph.executable == executable)
+            .ok_or(INVALID_VALUE)
+    }
+
+    /// A block for a captured allocation. Its address is fixed now, and it is usable from each run
+    /// of the returned node until the next free.
+    pub fn allocate_in_graph(&mut self, device: usize, bytes: u64) -> Result<(u64, Work)> {
+        let address = self.allocate(device, bytes, Owner::Graph { live: false })?;
+        let block = Arc::new(address);
+        self.graph_blocks.push(block.clone());
+        Ok((address, Work::GraphAllocate(block)))
+    }
+
+    pub fn set_graph_block_live(&mut self, address: u64, now: bool) {
+        if let Some(region) = self.regions.get_mut(&address)
+            && let Owner::Graph { live } = &mut region.owner
+        {
+            *live = now;
+        }
+    }
+
+    /// Frees the blocks that are not live, and that no node is left to allocate again.
+    fn trim_graph_blocks(&mut self) {
+        for block in std::mem::take(&mut self.graph_blocks) {
+            let live = matches!(self.regions[&*block].owner, Owner::Graph { live: true });
+            if live || Arc::strong_count(&block) > 1 {
+                self.graph_blocks.push(block);
+            } else {
+                self.remove_region(*block);
+            }
+        }
+    }
+
+    fn add_graph(&mut self, graph: Graph) -> Handle {
+        let handle = self.new_handle();
+        self.graphs.insert(handle, graph);
+        handle
+    }
+
+    fn instantiate(&mut self, graph: Handle) -> Result<Handle> {
+        let nodes = self.graph(graph, false)?.nodes.clone();
+        Ok(self.add_graph(Graph {
+            nodes,
+            executable: true,
+        }))
+    }
+
+    fn destroy_graph(&mut self, handle: Handle, executable: bool) -> Result {
+        self.graph(handle, executable)?;
+        self.graphs.remove(&handle);
+        self.trim_graph_blocks();
+        Ok(())
+    }
+}
+
+calls! {
+    started;
+    [cuGraphCreate] since 10000 (graph: Out<Handle>, flags: c_uint) |call| {
+        require(flags == 0, INVALID_VALUE)?;
+        graph.fill(|| Ok(call.add_graph(Graph::default())))
+    }
+    [cuGraphGetNodes] since 10000 (graph: Handle, nodes: *mut c_void, count: Out<usize>) |call| {
+        require(nodes.is_null(), NOT_SUPPORTED)?;
+        count.set(call.graph(graph, false)?.nodes.len())
+    }
+    [cuGraphInstantiate_v2] since 11000
+    (executable: Out<Handle>, graph: Handle, _node: *mut c_void, _log: *mut u8, _bytes: usize)
+    |call| {
+        executable.fill(|| call.instantiate(graph))
+    }
+    [cuGraphInstantiateWithFlags] since 11040
+    (executable: Out<Handle>, graph: Handle, _flags: u64) |call| {
+        executable.fill(|| call.instantiate(graph))
+    }
+    [cuGraphLaunch, cuGraphLaunch_ptsz] since 10000 (executable: Handle, stream: Handle) |call| {
+        let stream = call.stream(stream)?;
+        call.forbid_capture_of(stream)?;
+        let nodes = call.graph(executable, true)?.nodes.clone();
+        nodes.into_iter().try_for_each(|node| call.streams.enqueue(stream, node))
+    }
+    [cuGraphDestroy] since 10000 (graph: Handle) |call| { call.destroy_graph(graph, false) }
+    [cuGraphExecDestroy] since 10000 (graph: Handle) |call| { call.destroy_graph(graph, true) }
+    [cuDeviceGraphMemTrim] since 11040 (device: c_int) |call| {
+        call.device(device)?;
+        call.trim_graph_blocks();
+        Ok(())
+    }
+}

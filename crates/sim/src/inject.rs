@@ -1,0 +1,103 @@
+//! Counting calls, and failing chosen ones. All variants of a call go by its base name.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::abi::{Text, base_name};
+use crate::code::{Code, OUT_OF_MEMORY, Result};
+use crate::{settings, state};
+
+struct Failure {
+    /// `None` matches every call.
+    name: Option<String>,
+    /// How many matching calls from now the failing one is. `None` fails them all.
+    countdown: Option<u64>,
+    code: Code,
+}
+
+struct Calls {
+    counts: BTreeMap<&'static str, u64>,
+    failures: Vec<Failure>,
+}
+
+static CALLS: Mutex<Calls> = Mutex::new(Calls {
+    counts: BTreeMap::new(),
+    failures: Vec::new(),
+});
+
+/// `None` in a forked child, where the lock may have been copied while held.
+fn calls() -> Option<MutexGuard<'static, Calls>> {
+    (!state::is_forked()).then(|| CALLS.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// Counts a call, and fails it if its turn has come.
+pub fn admit(symbol: &'static str) -> Result {
+    let Some(mut calls) = calls() else {
+        return Ok(());
+    };
+    let name = base_name(symbol);
+    *calls.counts.entry(name).or_default() += 1;
+    let mut result = Ok(());
+    calls.failures.retain_mut(|failure| {
+        if failure.name.as_deref().is_none_or(|wanted| wanted == name) {
+            failure.countdown = failure.countdown.map(|left| left - 1);
+            if failure.countdown.unwrap_or(0) == 0 {
+                result = Err(failure.code);
+            }
+        }
+        failure.countdown != Some(0)
+    });
+    result
+}
+
+fn plan(name: Option<&str>, nth: u64, code: Code) {
+    if let Some(mut calls) = calls() {
+        calls.failures.push(Failure {
+            name: name.map(|name| base_name(name).to_owned()),
+            countdown: (nth > 0).then_some(nth),
+            code,
+        });
+    }
+}
+
+fn parse(item: &str) -> Option<(&str, u64, Code)> {
+    let (name, rest) = item.split_once(':')?;
+    let (nth, code) = match rest.split_once(':') {
+        Some((nth, code)) => (nth, code.parse().ok().filter(|&code| code > 0)?),
+        None => (rest, OUT_OF_MEMORY),
+    };
+    Some((name, nth.parse().ok()?, code))
+}
+
+/// Plans the failures that `EBBTIDE_SIM_FAIL` lists.
+pub fn plan_from_environment() -> std::result::Result<(), String> {
+    let list = settings::variable("EBBTIDE_SIM_FAIL");
+    for item in list.iter().flat_map(|list| list.split(',')) {
+        let (name, nth, code) = parse(item)
+            .ok_or_else(|| format!("EBBTIDE_SIM_FAIL: {item:?} is not NAME:NTH[:CODE]"))?;
+        plan(Some(name), nth, code);
+    }
+    Ok(())
+}
+
+/// Fails the `nth` call of `name` from now with `code`. A null name means any call, and an `nth`
+/// of 0 means every one.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ebbtide_sim_fail(name: Text, nth: u64, code: Code) {
+    plan(name.get(), nth, code);
+}
+
+/// Drops the planned failures, and answers how many were left.
+#[unsafe(no_mangle)]
+extern "C" fn ebbtide_sim_clear_failures() -> usize {
+    calls().map_or(0, |mut calls| std::mem::take(&mut calls.failures).len())
+}
+
+/// How many calls of `name` the process has made. A null name means any call.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ebbtide_sim_calls(name: Text) -> u64 {
+    calls().map_or(0, |calls| match name.get() {
+        Some(name) => calls.counts.get(base_name(name)).copied().unwrap_or(0),
+        None => calls.counts.values().sum(),
+    })
+}

@@ -1,0 +1,216 @@
+//! Virtual memory management: reserved addresses, physical pages, and mappings of one to the other.
+//! None of these calls waits for work, needs a context or disturbs a capture.
+
+use std::ffi::c_int;
+
+use crate::abi::{Grant, Location, Out, Properties, array, calls};
+use crate::code::{INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY, Result, require};
+use crate::device::LOCATION_DEVICE;
+use crate::memory::{Access, GRANULARITY, Owner, Region};
+use crate::state::{Handle, State};
+use crate::store::Span;
+
+const TYPE_PINNED: c_int = 1;
+const LOCATION_HOST: c_int = 2;
+const LOCATION_HOST_NUMA: c_int = 3;
+/// Keeps offsets in the store from overflowing, since no capacity bounds a page in host memory.
+const MAX_PAGE_BYTES: u64 = 1 << 44;
+
+pub struct Reservation {
+    pub bytes: u64,
+    _span: Span,
+}
+
+pub struct Page {
+    bytes: u64,
+    /// `None` for host memory.
+    pub device: Option<usize>,
+    offset: u64,
+    /// The program's references to the handle.
+    handles: u32,
+    /// Those, and its mappings.
+    references: u32,
+}
+
+fn require_granular(values: &[u64]) -> Result {
+    require(values.iter().all(|it| it % GRANULARITY == 0), INVALID_VALUE)
+}
+
+impl State {
+    /// The first address and size of the reservation that holds `address`.
+    pub fn reservation_at(&self, address: u64) -> Option<(u64, u64)> {
+        let (&start, reservation) = self.reservations.range(..=address).next_back()?;
+        (address - start < reservation.bytes).then_some((start, reservation.bytes))
+    }
+
+    pub fn unreference_page(&mut self, handle: Handle) {
+        let Some(page) = self.pages.get_mut(&handle) else {
+            return;
+        };
+        page.references -= 1;
+        if page.references == 0 {
+            self.store.discard(page.offset, page.bytes);
+            if let Some(device) = page.device {
+                self.share.give(device, page.bytes);
+            }
+            self.pages.remove(&handle);
+        }
+    }
+
+    fn reserve(&mut self, bytes: u64, alignment: u64) -> Result<u64> {
+        require_granular(&[bytes])?;
+        require(bytes > 0 && alignment.count_ones() <= 1, INVALID_VALUE)?;
+        let span = Span::device(bytes, alignment.max(GRANULARITY))?;
+        let start = span.start;
+        self.reservations
+            .insert(start, Reservation { bytes, _span: span });
+        Ok(start)
+    }
+
+    fn page_device(&self, properties: Option<&Properties>) -> Result<Option<usize>> {
+        let properties = properties.filter(|it| it.kind == TYPE_PINNED);
+        let location = properties.ok_or(INVALID_VALUE)?.location;
+        match location.kind {
+            LOCATION_DEVICE => self.device(location.id).map(Some),
+            LOCATION_HOST | LOCATION_HOST_NUMA => Ok(None),
+            _ => Err(INVALID_VALUE),
+        }
+    }
+
+    fn create_page(&mut self, bytes: u64, device: Option<usize>) -> Result<Handle> {
+        require_granular(&[bytes])?;
+        require(bytes > 0, INVALID_VALUE)?;
+        require(bytes <= MAX_PAGE_BYTES, OUT_OF_MEMORY)?;
+        if let Some(device) = device {
+            self.charge(device, bytes)?;
+        }
+        let page = Page {
+            bytes,
+            device,
+            offset: self.store.extend(bytes),
+            handles: 1,
+            references: 1,
+        };
+        let handle = self.new_handle();
+        self.pages.insert(handle, page);
+        Ok(handle)
+    }
+
+    fn held_page(&mut self, handle: Handle) -> Result<&mut Page> {
+        let page = self.pages.get_mut(&handle);
+        page.filter(|page| page.handles > 0).ok_or(INVALID_VALUE)
+    }
+
+    fn map(&mut self, address: u64, bytes: u64, offset: u64, handle: Handle) -> Result {
+        require_granular(&[address, bytes])?;
+        let (start, reserved) = self.reservation_at(address).ok_or(INVALID_VALUE)?;
+        let vacant = bytes <= start + reserved - address && !self.is_occupied(address, bytes);
+        require(vacant, INVALID_VALUE)?;
+        let id = self.new_handle() as u64;
+        let page = self.held_page(handle)?;
+        require(offset == 0 && bytes == page.bytes, NOT_SUPPORTED)?;
+        page.references += 1;
+        let region = Region {
+            id,
+            bytes,
+            device: page.device.unwrap_or(0),
+            owner: Owner::Page(handle, Access::default()),
+            offset: page.offset,
+            pending: false,
+            _span: None,
+        };
+        self.regions.insert(address, region);
+        Ok(())
+    }
+
+    /// The first address of each mapping in a range, which they must cover exactly.
+    fn mappings(&self, start: u64, bytes: u64) -> Result<Vec<u64>> {
+        let (mut found, mut covered) = (Vec::new(), 0);
+        while covered < bytes {
+            let region = self.regions.get(&(start + covered)).ok_or(INVALID_VALUE)?;
+            require(matches!(region.owner, Owner::Page(..)), INVALID_VALUE)?;
+            found.push(start + covered);
+            covered += region.bytes;
+        }
+        require(bytes > 0 && covered == bytes, INVALID_VALUE)?;
+        Ok(found)
+    }
+
+    fn set_access(&mut self, start: u64, bytes: u64, grants: &[Grant]) -> Result {
+        let grants = self.parse_grants(grants)?;
+        self.mappings(start, bytes)?;
+        for (_, region) in self.regions.range_mut(start..start + bytes) {
+            if let Owner::Page(_, access) = &mut region.owner {
+                for &(device, flags) in &grants {
+                    access.set(device, flags);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn mapping_at(&self, address: u64) -> Result<(Handle, Access)> {
+        match self.region_at(address).map(|(_, region)| region.owner) {
+            Some(Owner::Page(handle, access)) => Ok((handle, access)),
+            _ => Err(INVALID_VALUE),
+        }
+    }
+}
+
+calls! {
+    started;
+    [cuMemGetAllocationGranularity] since 10020
+    (bytes: Out<u64>, properties: Option<&Properties>, _option: c_int) |call| {
+        call.page_device(properties)?;
+        bytes.set(GRANULARITY)
+    }
+    [cuMemAddressReserve] since 10020
+    (address: Out<u64>, bytes: u64, alignment: u64, _hint: u64, flags: u64) |call| {
+        require(flags == 0, INVALID_VALUE)?;
+        address.fill(|| call.reserve(bytes, alignment))
+    }
+    [cuMemAddressFree] since 10020 (address: u64, bytes: u64) |call| {
+        require(call.reservation_at(address) == Some((address, bytes)), INVALID_VALUE)?;
+        require(!call.is_occupied(address, bytes), INVALID_VALUE)?;
+        call.reservations.remove(&address);
+        Ok(())
+    }
+    [cuMemCreate] since 10020
+    (page: Out<Handle>, bytes: u64, properties: Option<&Properties>, flags: u64) |call| {
+        require(flags == 0, INVALID_VALUE)?;
+        let device = call.page_device(properties)?;
+        page.fill(|| call.create_page(bytes, device))
+    }
+    [cuMemRetainAllocationHandle] since 11000 (page: Out<Handle>, address: u64) |call| {
+        let (handle, _) = call.mapping_at(address)?;
+        page.set(handle)?;
+        let page = call.pages.get_mut(&handle).ok_or(INVALID_VALUE)?;
+        page.handles += 1;
+        page.references += 1;
+        Ok(())
+    }
+    [cuMemRelease] since 10020 (page: Handle) |call| {
+        call.held_page(page)?.handles -= 1;
+        call.unreference_page(page);
+        Ok(())
+    }
+    [cuMemMap] since 10020 (address: u64, bytes: u64, offset: u64, page: Handle, flags: u64) |call| {
+        require(flags == 0, INVALID_VALUE)?;
+        call.map(address, bytes, offset, page)
+    }
+    [cuMemUnmap] since 10020 (address: u64, bytes: u64) |call| {
+        for mapping in call.mappings(address, bytes)? {
+            call.remove_region(mapping);
+        }
+        Ok(())
+    }
+    [cuMemSetAccess] since 10020
+    (address: u64, bytes: u64, grants: *const Grant, count: usize) |call| {
+        // SAFETY: the caller gave the array's length.
+        call.set_access(address, bytes, unsafe { array(grants, count) }?)
+    }
+    [cuMemGetAccess] since 10020 (flags: Out<u64>, location: Option<&Location>, address: u64) |call| {
+        let device = call.device_at(*location.ok_or(INVALID_VALUE)?)?;
+        flags.set(call.mapping_at(address)?.1.flags(device) as u64)
+    }
+}

@@ -1,0 +1,69 @@
+//! The variables that describe the simulated machine.
+
+use std::ffi::c_int;
+use std::sync::OnceLock;
+
+use crate::abi::array;
+use crate::code::{Code, ILLEGAL_STATE, INVALID_VALUE};
+
+/// Access rights are kept as one bit for each card.
+pub const MAX_CARDS: usize = 16;
+const DEFAULT_CARD_BYTES: u64 = 80 << 30;
+const DEFAULT_DRIVER_VERSION: c_int = 13000;
+
+static CARDS: OnceLock<Option<Vec<u64>>> = OnceLock::new();
+
+/// A variable's value. An empty one counts as unset.
+pub fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name).filter(|value| !value.is_empty())?;
+    Some(value.to_string_lossy().into_owned())
+}
+
+fn version() -> &'static Option<c_int> {
+    static VERSION: OnceLock<Option<c_int>> = OnceLock::new();
+    VERSION.get_or_init(|| {
+        variable("EBBTIDE_SIM_DRIVER_VERSION").map_or(Some(DEFAULT_DRIVER_VERSION), |text| {
+            text.parse().ok().filter(|&version| version >= 12000)
+        })
+    })
+}
+
+/// The CUDA version of the driver. A bad setting is left for `cuInit` to report.
+pub fn driver_version() -> c_int {
+    version().unwrap_or(DEFAULT_DRIVER_VERSION)
+}
+
+pub fn check_driver_version() -> Result<(), String> {
+    let complaint = "EBBTIDE_SIM_DRIVER_VERSION must be a number from 12000 up, such as 12040";
+    version().map(drop).ok_or_else(|| complaint.into())
+}
+
+/// The size of each card.
+pub fn cards() -> Result<&'static [u64], String> {
+    CARDS
+        .get_or_init(|| match variable("EBBTIDE_SIM_CARDS") {
+            Some(text) => text.split(',').map(|size| size.parse().ok()).collect(),
+            None => Some(vec![DEFAULT_CARD_BYTES]),
+        })
+        .as_deref()
+        .filter(|cards| cards.len() <= MAX_CARDS)
+        .ok_or_else(|| {
+            format!("EBBTIDE_SIM_CARDS must be 1 to {MAX_CARDS} byte counts, separated by commas")
+        })
+}
+
+/// Stands in for `EBBTIDE_SIM_CARDS` where threads make it unsafe to set a variable. It must come
+/// before `cuInit`.
+///
+/// # Safety
+/// `sizes` must point to `count` values.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ebbtide_sim_set_cards(sizes: *const u64, count: usize) -> Code {
+    // SAFETY: the caller's promise.
+    match unsafe { array(sizes, count) } {
+        Ok(sizes) => CARDS
+            .set(Some(sizes.to_vec()))
+            .map_or(ILLEGAL_STATE, |()| 0),
+        Err(_) => INVALID_VALUE,
+    }
+}

@@ -1,0 +1,159 @@
+//! Each card's capacity, shared among the processes of one run.
+//!
+//! The state file is a table of counters: what the process in each slot has taken from each card.
+//! A process owns its slot through a lock on one byte, so a slot without a lock counts for nothing.
+//! Nobody waits for anybody, and a process that is stopped or killed cannot hold up the others.
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
+use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::SeqCst};
+use std::{mem, ptr};
+
+use crate::code::{OUT_OF_MEMORY, Result, require};
+use crate::settings::{self, MAX_CARDS};
+
+const SLOTS: usize = 512;
+type Table = [[AtomicU64; SLOTS]; MAX_CARDS];
+
+/// The descriptor that holds our lock, where the fork handler can reach it.
+static DESCRIPTOR: AtomicI32 = AtomicI32::new(-1);
+
+pub struct Share {
+    capacities: &'static [u64],
+    table: &'static Table,
+    slot: usize,
+}
+
+impl Share {
+    pub fn new(capacities: &'static [u64]) -> Self {
+        static PRIVATE: Table = [const { [const { AtomicU64::new(0) }; SLOTS] }; MAX_CARDS];
+        let (table, slot) = settings::variable("EBBTIDE_SIM_STATE")
+            .and_then(|place| join(open(&place)?))
+            .unwrap_or((&PRIVATE, 0));
+        Self {
+            capacities,
+            table,
+            slot,
+        }
+    }
+
+    pub fn capacities(&self) -> &'static [u64] {
+        self.capacities
+    }
+
+    pub fn free_bytes(&self, device: usize) -> u64 {
+        self.capacities[device].saturating_sub(self.taken(device, |slot| self.is_alive(slot)))
+    }
+
+    pub fn take(&self, device: usize, bytes: u64) -> Result {
+        loop {
+            require(self.fits(device, bytes), OUT_OF_MEMORY)?;
+            self.table[device][self.slot].fetch_add(bytes, SeqCst);
+            // Of two that race for the last bytes, at least one sees the other here and backs off.
+            if self.fits(device, 0) {
+                return Ok(());
+            }
+            self.give(device, bytes);
+            std::thread::yield_now();
+        }
+    }
+
+    pub fn give(&self, device: usize, bytes: u64) {
+        self.table[device][self.slot].fetch_sub(bytes, SeqCst);
+    }
+
+    fn fits(&self, device: usize, bytes: u64) -> bool {
+        // Asking who is alive costs a system call for each, so it waits until the card seems full.
+        self.capacities[device]
+            .checked_sub(bytes)
+            .is_some_and(|room| {
+                self.taken(device, |_| true) <= room
+                    || self.taken(device, |slot| self.is_alive(slot)) <= room
+            })
+    }
+
+    fn taken(&self, device: usize, counts: impl Fn(usize) -> bool) -> u64 {
+        let slots = self.table[device].iter().map(|bytes| bytes.load(SeqCst));
+        slots
+            .enumerate()
+            .filter(|&(slot, bytes)| bytes > 0 && counts(slot))
+            .fold(0, |sum, (_, bytes)| sum.saturating_add(bytes))
+    }
+
+    fn is_alive(&self, slot: usize) -> bool {
+        slot == self.slot
+            || lock(DESCRIPTOR.load(SeqCst), libc::F_OFD_GETLK, slot)
+                .is_some_and(|lock| lock.l_type != libc::F_UNLCK as libc::c_short)
+    }
+}
+
+/// Lets go of the parent's lock in a forked child, so that the parent's share dies with it.
+pub fn leave_after_fork() {
+    let descriptor = DESCRIPTOR.swap(-1, SeqCst);
+    if descriptor >= 0 {
+        // SAFETY: the descriptor is ours, and the child never uses it.
+        unsafe { libc::close(descriptor) };
+    }
+}
+
+/// Opens the file afresh even when it is inherited, since locks belong to the open file.
+fn open(place: &str) -> Option<File> {
+    let mut options = File::options();
+    options.read(true).write(true);
+    let Some(number) = place.strip_prefix("fd:") else {
+        return options.create(true).open(place).ok();
+    };
+    let descriptor: RawFd = number.parse().ok()?;
+    // SAFETY: the call takes no pointer.
+    let flags = unsafe { libc::fcntl(descriptor, libc::F_GETFL) };
+    // The number may have been reused since, for a file that is the program's own.
+    (flags & libc::O_ACCMODE == libc::O_RDWR)
+        .then(|| options.open(format!("/proc/self/fd/{descriptor}")).ok())?
+}
+
+fn join(file: File) -> Option<(&'static Table, usize)> {
+    let bytes = mem::size_of::<Table>();
+    let found = file.metadata().ok()?;
+    if !found.is_file() || ![0, bytes as u64].contains(&found.len()) {
+        return None;
+    }
+    file.set_len(bytes as u64).ok()?;
+    let descriptor = file.as_raw_fd();
+    let slot = (0..SLOTS).find(|&slot| lock(descriptor, libc::F_OFD_SETLK, slot).is_some())?;
+    // SAFETY: the file is as long as a table, any bytes are valid counters, and the mapping stays
+    // for good. A child must not inherit it, because a mapping keeps the file's locks alive.
+    let table = unsafe {
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let start = libc::mmap(
+            ptr::null_mut(),
+            bytes,
+            access,
+            libc::MAP_SHARED,
+            descriptor,
+            0,
+        );
+        if start == libc::MAP_FAILED {
+            return None;
+        }
+        libc::madvise(start, bytes, libc::MADV_DONTFORK);
+        &*start.cast::<Table>()
+    };
+    for card in table {
+        card[slot].store(0, SeqCst);
+    }
+    DESCRIPTOR.store(file.into_raw_fd(), SeqCst);
+    Some((table, slot))
+}
+
+/// Open-file locks, unlike the classic kind, survive the program closing another copy of the file.
+fn lock(descriptor: RawFd, command: libc::c_int, slot: usize) -> Option<libc::flock> {
+    let mut lock = libc::flock {
+        l_type: libc::F_WRLCK as libc::c_short,
+        l_whence: libc::SEEK_SET as libc::c_short,
+        l_start: slot as libc::off_t,
+        l_len: 1,
+        l_pid: 0,
+    };
+    // SAFETY: the pointer is to a local of the type that both commands take.
+    (unsafe { libc::fcntl(descriptor, command, &raw mut lock) } == 0).then_some(lock)
+}

@@ -1,0 +1,111 @@
+//! What the host lends: one sparse file for the contents of all cards, and ranges of addresses.
+//!
+//! Device addresses are reserved in the host's address space but never made accessible. So a host
+//! read of one crashes, as it does on a real card, and the kernel's cap on mappings does not limit
+//! the number of pages.
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{io, ptr};
+
+use crate::code::{OUT_OF_MEMORY, Result, require};
+
+const HOST_PAGE_BYTES: u64 = 64 << 10;
+
+pub struct Store {
+    file: File,
+    end: AtomicU64,
+}
+
+impl Store {
+    pub fn new() -> io::Result<Self> {
+        // SAFETY: the name is a C string.
+        let descriptor = unsafe { libc::memfd_create(c"ebbtide-sim".as_ptr(), libc::MFD_CLOEXEC) };
+        if descriptor < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(Self {
+            // SAFETY: the descriptor is new, and has no other owner.
+            file: unsafe { File::from_raw_fd(descriptor) },
+            end: AtomicU64::new(0),
+        })
+    }
+
+    /// The offset of a new extent. Offsets are never reused, so work that races with a free cannot
+    /// write into another block.
+    pub fn extend(&self, bytes: u64) -> u64 {
+        self.end
+            .fetch_add(bytes.next_multiple_of(HOST_PAGE_BYTES), Relaxed)
+    }
+
+    /// Gives a whole extent's memory back to the host.
+    pub fn discard(&self, offset: u64, bytes: u64) {
+        self.zero(offset, bytes.next_multiple_of(HOST_PAGE_BYTES));
+    }
+
+    pub fn read(&self, offset: u64, target: &mut [u8]) -> io::Result<()> {
+        let read = self.file.read_at(target, offset)?;
+        // The file ends at the last byte ever written.
+        target[read..].fill(0);
+        Ok(())
+    }
+
+    /// Zeros become holes, so that clearing or copying untouched memory costs the host nothing.
+    pub fn write(&self, offset: u64, source: &[u8]) -> io::Result<()> {
+        static ZEROS: [u8; 4096] = [0; 4096];
+        let mut parts = source.chunks(ZEROS.len());
+        if parts.all(|part| *part == ZEROS[..part.len()]) && self.zero(offset, source.len() as u64)
+        {
+            return Ok(());
+        }
+        self.file.write_all_at(source, offset)
+    }
+
+    /// Makes a hole, and says whether the host allowed it.
+    pub fn zero(&self, offset: u64, bytes: u64) -> bool {
+        let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+        // SAFETY: the call takes no pointer.
+        unsafe { libc::fallocate(self.file.as_raw_fd(), mode, offset as i64, bytes as i64) == 0 }
+    }
+}
+
+/// A range of the host's address space, given back when dropped.
+pub struct Span {
+    mapped: (usize, usize),
+    pub start: u64,
+}
+
+impl Span {
+    /// Addresses for a card, which the host cannot touch.
+    pub fn device(bytes: u64, alignment: u64) -> Result<Self> {
+        let padded = bytes.checked_add(alignment).ok_or(OUT_OF_MEMORY)?;
+        let mut span = Self::map(padded, libc::PROT_NONE)?;
+        span.start = span.start.next_multiple_of(alignment);
+        Ok(span)
+    }
+
+    /// Ordinary memory.
+    pub fn host(bytes: u64) -> Result<Self> {
+        Self::map(bytes, libc::PROT_READ | libc::PROT_WRITE)
+    }
+
+    fn map(bytes: u64, access: libc::c_int) -> Result<Self> {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: a new anonymous mapping overlaps nothing.
+        let start = unsafe { libc::mmap(ptr::null_mut(), bytes as usize, access, flags, -1, 0) };
+        require(start != libc::MAP_FAILED, OUT_OF_MEMORY)?;
+        Ok(Self {
+            mapped: (start as usize, bytes as usize),
+            start: start as u64,
+        })
+    }
+}
+
+impl Drop for Span {
+    fn drop(&mut self) {
+        // SAFETY: we own the mapping.
+        unsafe { libc::munmap(self.mapped.0 as *mut _, self.mapped.1) };
+    }
+}
