@@ -1,1 +1,223 @@
-//! Placement and paging decisions, with no driver and no clock.
+//! Placement and paging decisions for one card. The pool makes no driver call and has no clock: it
+//! says what to map, move and release, and its owner reports which fences have completed.
+//!
+//! A *lane* is a queue of GPU work, usually a stream. A block freed on a lane is pending: that lane
+//! may have it again at once, and any other only after a fence. Fences are named by [`Mark`]s.
+
+#![forbid(unsafe_code)]
+
+mod check;
+mod fence;
+mod free;
+mod live;
+mod plan;
+mod recent;
+mod release;
+mod space;
+mod usage;
+mod zone;
+
+pub use fence::Mark;
+pub use live::Block;
+pub use plan::{Growth, NoPlan, Plan, Slot};
+pub use usage::Usage;
+pub use zone::{ALIGNMENT, GRANULE, Span};
+
+use free::{FreeRanges, Owner};
+use live::LiveTable;
+use recent::Recent;
+use space::Space;
+use zone::{Layout, Zone};
+
+/// Names a lane. The name is reused after [`Pool::remove_lane`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LaneId(u32);
+
+impl LaneId {
+    /// A small number, for tables kept beside the pool.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// What is asked of the pool.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    /// At least 1, and at most [`Pool::largest_request`].
+    pub bytes: u64,
+    /// The lane that will use the block first. With none, all lanes may use it at once.
+    pub lane: Option<LaneId>,
+    /// The caller's own note, handed back with the block.
+    pub tag: u8,
+}
+
+struct Lane {
+    recent: [Recent; 2],
+    /// What this lane's frees are stamped with until its next fence.
+    generation: Mark,
+}
+
+/// The blocks and pages of one reserved range. Offsets count from the start of that range.
+pub struct Pool {
+    layout: Layout,
+    live: LiveTable,
+    lanes: Vec<Lane>,
+    spare_lanes: Vec<LaneId>,
+    free: FreeRanges,
+    space: Space,
+    /// Later than every mark handed out.
+    now: Mark,
+    /// The last mark whose context-wide fence has completed.
+    fenced: Mark,
+    live_bytes: u64,
+    forwarded_bytes: u64,
+    peak_live_bytes: u64,
+    peak_held_bytes: u64,
+    allocations: u64,
+}
+
+impl Pool {
+    /// An empty pool over `address_bytes` of addresses, at most 16 TiB. Moved pages leave their old
+    /// addresses unusable for a while, so several times the card's size is right.
+    pub fn new(address_bytes: u64) -> Self {
+        let layout = Layout::new(address_bytes);
+        Self {
+            layout,
+            live: LiveTable::new(layout),
+            lanes: Vec::new(),
+            spare_lanes: Vec::new(),
+            free: FreeRanges::new(layout),
+            space: Space::new(layout),
+            now: Mark::FIRST,
+            fenced: Mark::NEVER,
+            live_bytes: 0,
+            forwarded_bytes: 0,
+            peak_live_bytes: 0,
+            peak_held_bytes: 0,
+            allocations: 0,
+        }
+    }
+
+    /// The largest request that the addresses could ever hold.
+    pub fn largest_request(&self) -> u64 {
+        self.layout.span(Zone::Large).bytes
+    }
+
+    /// Adds a lane.
+    pub fn add_lane(&mut self) -> LaneId {
+        let id = self.spare_lanes.pop().unwrap_or_else(|| {
+            self.lanes.push(Lane { recent: Default::default(), generation: self.now });
+            self.free.add_lane();
+            LaneId(self.lanes.len() as u32 - 1)
+        });
+        self.lanes[id.index()].generation = self.now;
+        id
+    }
+
+    /// Removes a lane, unless something is pending on it. Says whether it did.
+    pub fn remove_lane(&mut self, lane: LaneId) -> bool {
+        let empty = !self.has_pending(lane);
+        if empty {
+            self.spare_lanes.push(lane);
+        }
+        empty
+    }
+
+    /// Places a block in mapped memory, and returns its offset. `None` means that it takes a fence
+    /// or a [`Plan`].
+    #[inline]
+    pub fn allocate(&mut self, request: Request) -> Option<u64> {
+        let bytes = zone::round(request.bytes);
+        let zone = Zone::for_size(bytes);
+        let same_size = request.lane.and_then(|lane| self.lanes[lane.index()].recent[zone as usize].pop(bytes));
+        let offset = match same_size {
+            Some(offset) => offset,
+            None => self.place(bytes, zone, request.lane)?,
+        };
+        self.note_live(offset, request);
+        Some(offset)
+    }
+
+    /// Frees the block at `offset` in `lane`'s order, or with no lane if the GPU is known to be done
+    /// with it. `None` means that no live block starts there, and nothing has changed.
+    #[inline]
+    pub fn free(&mut self, offset: u64, lane: Option<LaneId>) -> Option<Block> {
+        let block = self.live.remove(offset)?;
+        self.live_bytes -= block.bytes;
+        let span = Span::new(offset, zone::round(block.bytes));
+        let zone = Zone::for_size(span.bytes);
+        if !lane.is_some_and(|lane| self.lanes[lane.index()].recent[zone as usize].push(span)) {
+            self.free_past_recent(span, zone, lane);
+        }
+        Some(block)
+    }
+
+    /// The live block that contains `offset`.
+    pub fn block_at(&self, offset: u64) -> Option<Block> {
+        self.live.containing(offset)
+    }
+
+    #[inline]
+    fn note_live(&mut self, offset: u64, request: Request) {
+        self.live.insert(Block { offset, bytes: request.bytes, tag: request.tag });
+        self.live_bytes += request.bytes;
+        self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
+        self.allocations += 1;
+    }
+
+    /// Best fit among the free ranges that `lane` may use.
+    #[inline(never)]
+    fn place(&mut self, bytes: u64, zone: Zone, lane: Option<LaneId>) -> Option<u64> {
+        // Where a small block lands hardly matters, so recent ones stay ready while there is other
+        // room. A large block placed without knowing all free ranges costs page moves later.
+        if zone == Zone::Small
+            && let Some(offset) = self.free.take_best(bytes, zone, lane)
+        {
+            return Some(offset);
+        }
+        if let Some(lane) = lane {
+            self.flush(lane, zone);
+        }
+        self.free.take_best(bytes, zone, lane).or_else(|| {
+            let runs = self.free.runs(zone, lane);
+            let run = runs.iter().filter(|run| run.bytes >= bytes).min_by_key(|run| run.bytes)?;
+            self.free.carve(Span::new(run.offset, bytes), |_, _| ());
+            Some(run.offset)
+        })
+    }
+
+    #[inline(never)]
+    fn free_past_recent(&mut self, span: Span, zone: Zone, lane: Option<LaneId>) {
+        let (owner, now) = (self.owner(lane), self.now);
+        let mut give = |span| {
+            self.space.touch(span, now);
+            self.free.insert(span, owner);
+        };
+        match lane {
+            Some(lane) => self.lanes[lane.index()].recent[zone as usize].displace(span, give),
+            None => give(span),
+        }
+    }
+
+    /// Turns a lane's recent frees into free ranges, which merge with their neighbours.
+    fn flush(&mut self, lane: LaneId, zone: Zone) {
+        let (owner, now) = (self.owner(Some(lane)), self.now);
+        self.lanes[lane.index()].recent[zone as usize].drain(|span| {
+            self.space.touch(span, now);
+            self.free.insert(span, owner);
+        });
+    }
+
+    fn flush_lane(&mut self, lane: LaneId) {
+        Zone::BOTH.into_iter().for_each(|zone| self.flush(lane, zone));
+    }
+
+    fn lane_ids(&self) -> impl Iterator<Item = LaneId> + use<> {
+        (0..self.lanes.len() as u32).map(LaneId)
+    }
+
+    fn owner(&self, lane: Option<LaneId>) -> Owner {
+        lane.map_or(Owner::Anyone, |lane| Owner::Lane(lane, self.lanes[lane.index()].generation))
+    }
+}

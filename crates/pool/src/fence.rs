@@ -1,0 +1,73 @@
+//! How pending memory becomes anyone's. The order is always the same: take a mark, then record the
+//! fence, then report the mark once the fence has completed.
+
+use crate::free::Owner;
+use crate::{LaneId, Pool};
+
+/// A moment in the pool's life. It covers the frees made before it was taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Mark(u64);
+
+impl Mark {
+    /// Covers nothing.
+    pub const NEVER: Self = Self(0);
+    pub(crate) const FIRST: Self = Self(1);
+}
+
+impl Pool {
+    fn tick(&mut self) -> Mark {
+        let mark = self.now;
+        self.now = Mark(mark.0 + 1);
+        mark
+    }
+
+    /// Whether anything freed on `lane` still awaits a fence.
+    pub fn has_pending(&self, lane: LaneId) -> bool {
+        let recent = &self.lanes[lane.index()].recent;
+        recent.iter().any(|recent| recent.iter().next().is_some()) || self.free.of(Some(lane), 0).next().is_some()
+    }
+
+    /// Takes a mark for a fence on `lane`.
+    pub fn mark(&mut self, lane: LaneId) -> Mark {
+        self.flush_lane(lane);
+        let mark = self.tick();
+        self.lanes[lane.index()].generation = self.now;
+        mark
+    }
+
+    /// The fence on `lane` for `mark` has completed.
+    pub fn settle(&mut self, lane: LaneId, mark: Mark) {
+        self.free.hand_over(lane, mark, Owner::Anyone);
+    }
+
+    /// Later work on `heir` waits for the fence on `lane` for `mark`, so `heir` may use what it covers.
+    pub fn adopt(&mut self, lane: LaneId, mark: Mark, heir: LaneId) {
+        if heir != lane {
+            self.free.hand_over(lane, mark, self.owner(Some(heir)));
+        }
+    }
+
+    /// Takes a mark for a fence on every context that can reach the pool.
+    pub fn mark_all(&mut self) -> Mark {
+        self.lane_ids().for_each(|lane| self.flush_lane(lane));
+        let mark = self.tick();
+        self.lanes.iter_mut().for_each(|lane| lane.generation = self.now);
+        mark
+    }
+
+    /// The context-wide fence for `mark` has completed: addresses freed before it may be unmapped.
+    pub fn settle_all(&mut self, mark: Mark) {
+        self.lane_ids().for_each(|lane| self.settle(lane, mark));
+        self.fenced = self.fenced.max(mark);
+    }
+
+    /// The last mark given to [`Self::settle_all`].
+    pub fn fenced(&self) -> Mark {
+        self.fenced
+    }
+
+    /// A mark that covers every free so far. Only a fence whose mark is taken later reaches it.
+    pub fn now(&self) -> Mark {
+        self.now
+    }
+}

@@ -1,0 +1,177 @@
+//! Mapped free ranges, by address and by size, and who may use each.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::zone::{GRANULE, Layout, Span, Zone};
+use crate::{LaneId, Mark};
+
+/// Who may use a free range. Neighbours merge only if their owners are equal, so that a range which
+/// a lane keeps reusing never holds back older frees beside it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Owner {
+    Anyone,
+    /// The lane alone, until a fence with this mark or a later one has completed.
+    Lane(LaneId, Mark),
+}
+
+impl Owner {
+    pub fn lane(self) -> Option<LaneId> {
+        match self {
+            Self::Anyone => None,
+            Self::Lane(lane, _) => Some(lane),
+        }
+    }
+
+    fn admits(self, lane: Option<LaneId>) -> bool {
+        self == Self::Anyone || self.lane() == lane
+    }
+}
+
+/// One owner's ranges in one zone, as (size, offset): the first that is large enough is the best
+/// fit at the lowest address.
+type BySize = BTreeSet<(u64, u64)>;
+
+pub(crate) struct FreeRanges {
+    layout: Layout,
+    /// Keyed by end, because a block is cut from a range's start: the key then stays.
+    by_end: BTreeMap<u64, (u64, Owner)>,
+    /// First what anyone may use, then each lane's.
+    by_size: Vec<[BySize; 2]>,
+}
+
+fn slot(lane: Option<LaneId>) -> usize {
+    lane.map_or(0, |lane| lane.index() + 1)
+}
+
+impl FreeRanges {
+    pub fn new(layout: Layout) -> Self {
+        Self { layout, by_end: BTreeMap::new(), by_size: vec![Default::default()] }
+    }
+
+    pub fn add_lane(&mut self) {
+        self.by_size.push(Default::default());
+    }
+
+    fn sizes(&mut self, span: Span, owner: Owner) -> &mut BySize {
+        &mut self.by_size[slot(owner.lane())][self.layout.zone_at(span.offset) as usize]
+    }
+
+    fn link(&mut self, span: Span, owner: Owner) {
+        if span.bytes > 0 {
+            self.by_end.insert(span.end(), (span.offset, owner));
+            self.sizes(span, owner).insert((span.bytes, span.offset));
+        }
+    }
+
+    fn unlink(&mut self, span: Span, owner: Owner) {
+        self.by_end.remove(&span.end());
+        self.sizes(span, owner).remove(&(span.bytes, span.offset));
+    }
+
+    /// The ranges that end after `offset`, in order.
+    pub fn from(&self, offset: u64) -> impl Iterator<Item = (Span, Owner)> {
+        self.by_end.range(offset + 1..).map(|(&end, &(start, owner))| (Span::between(start, end), owner))
+    }
+
+    pub fn insert(&mut self, span: Span, owner: Owner) {
+        let (mut before, mut after) = (None, None);
+        for (&end, &(start, other)) in self.by_end.range(span.offset..).take(2) {
+            if other == owner && end == span.offset {
+                before = Some(Span::between(start, end));
+            } else if other == owner && start == span.end() {
+                after = Some(Span::between(start, end));
+            }
+        }
+        if let Some(before) = before {
+            self.unlink(before, owner);
+        }
+        if let Some(after) = after {
+            self.sizes(after, owner).remove(&(after.bytes, after.offset));
+        }
+        self.link(Span::between(before.unwrap_or(span).offset, after.unwrap_or(span).end()), owner);
+    }
+
+    /// Cuts `bytes` from the smallest single range that `lane` may use.
+    pub fn take_best(&mut self, bytes: u64, zone: Zone, lane: Option<LaneId>) -> Option<u64> {
+        let best = |lane| {
+            let &range = self.by_size[slot(lane)][zone as usize].range((bytes, 0)..).next()?;
+            Some((range, slot(lane)))
+        };
+        let own = lane.and_then(|_| best(lane));
+        let ((size, offset), slot) = own.into_iter().chain(best(None)).min()?;
+        let sizes = &mut self.by_size[slot][zone as usize];
+        sizes.remove(&(size, offset));
+        if size == bytes {
+            self.by_end.remove(&(offset + size));
+        } else {
+            sizes.insert((size - bytes, offset + bytes));
+            self.by_end.entry(offset + size).and_modify(|(start, _)| *start += bytes);
+        }
+        Some(offset)
+    }
+
+    /// Removes `span`, all of which must be free, and reports each piece with its owner.
+    pub fn carve(&mut self, span: Span, mut taken: impl FnMut(Span, Owner)) {
+        let mut offset = span.offset;
+        while offset < span.end() {
+            let (range, owner) = self.from(offset).next().filter(|(range, _)| range.offset <= offset).expect("a carved span is free");
+            let end = range.end().min(span.end());
+            self.unlink(range, owner);
+            self.link(Span::between(range.offset, offset), owner);
+            self.link(Span::between(end, range.end()), owner);
+            taken(Span::between(offset, end), owner);
+            offset = end;
+        }
+    }
+
+    /// The longest stretches of neighbouring ranges that `lane` may use, in order of address.
+    pub fn runs(&self, zone: Zone, lane: Option<LaneId>) -> Vec<Span> {
+        // The small zone can hold a million crumbs. Only those that may cover a page, or lie where
+        // the zone grows, are worth a look.
+        let (smallest, top) = match zone {
+            Zone::Small => (GRANULE / 4, self.by_end.range(..self.layout.large_start).next_back()),
+            Zone::Large => (0, None),
+        };
+        let mut seeds: Vec<u64> = top.filter(|(_, (_, owner))| owner.admits(lane)).map(|(_, &(start, _))| start).into_iter().collect();
+        for slot in std::iter::once(0).chain(lane.map(|_| slot(lane))) {
+            seeds.extend(self.by_size[slot][zone as usize].range((smallest, 0)..).map(|&(_, offset)| offset));
+        }
+        seeds.sort_unstable();
+
+        let mut runs: Vec<Span> = Vec::new();
+        for seed in seeds {
+            if runs.last().is_some_and(|run| seed < run.end()) {
+                continue;
+            }
+            let (mut start, mut end) = (seed, seed);
+            while let Some(&(before, _)) = self.by_end.get(&start).filter(|(_, owner)| owner.admits(lane)) {
+                start = before;
+            }
+            for (range, owner) in self.from(seed) {
+                if range.offset != end || !owner.admits(lane) {
+                    break;
+                }
+                end = range.end();
+            }
+            runs.push(Span::between(start, end));
+        }
+        runs
+    }
+
+    /// The ranges of at least `bytes` that are pending on `lane`, or with no lane those of anyone.
+    pub fn of(&self, lane: Option<LaneId>, bytes: u64) -> impl Iterator<Item = Span> {
+        let sizes = self.by_size[slot(lane)].iter().flat_map(move |sizes| sizes.range((bytes, 0)..));
+        sizes.map(|&(bytes, offset)| Span::new(offset, bytes))
+    }
+
+    /// Gives `heir` what `lane` freed up to `mark`.
+    pub fn hand_over(&mut self, lane: LaneId, mark: Mark, heir: Owner) {
+        for span in self.of(Some(lane), 0).collect::<Vec<_>>() {
+            let (_, owner) = self.by_end[&span.end()];
+            if matches!(owner, Owner::Lane(_, generation) if generation <= mark) {
+                self.unlink(span, owner);
+                self.insert(span, heir);
+            }
+        }
+    }
+}

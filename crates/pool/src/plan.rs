@@ -1,0 +1,219 @@
+//! What to do when no free range fits: lengthen one with wholly free pages moved from elsewhere, and
+//! create pages only for what is then still missing.
+//!
+//! The driver's cost goes by the number of pages, while one live byte pins a whole page. So pages
+//! grow with the pool: what they strand stays a small share of it, and a tiny program stays tiny.
+
+use crate::free::Owner;
+use crate::zone::{self, GRANULE, Span, Zone};
+use crate::{Pool, Request};
+
+/// With larger pages, freeing every other 64 MiB block could leave too few pages wholly free.
+const LARGEST_PAGE: u64 = 16 << 20;
+/// A new page is this fraction of its zone.
+const PAGES_IN_ZONE: u64 = 64;
+/// Pages made for blocks that would share them are smaller, since such blocks strand more.
+const SHARED_PAGES_IN_ZONE: u64 = 256;
+
+/// How freely a plan may take memory from the driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Growth {
+    /// Trade a little slack for fewer driver calls.
+    Ample,
+    /// Memory is short: use every free page, and create no byte more than is needed.
+    Least,
+}
+
+/// Why no plan was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NoPlan {
+    /// It would create more than was allowed.
+    OverBudget,
+    /// No stretch of unmapped addresses is long enough. Unmapping retired ones may help.
+    NoAddresses,
+}
+
+/// One page to map.
+#[derive(Clone, Copy, Debug)]
+pub struct Slot {
+    /// Where it goes.
+    pub to: Span,
+    /// Where the page is mapped now, or `None` if it must be created.
+    pub from: Option<u64>,
+}
+
+/// Pages to map so that a request fits. The free memory that it counts on is set aside until it is
+/// given to [`Pool::commit`] or [`Pool::abort`]. Plans and releases must take turns.
+#[derive(Debug)]
+#[must_use]
+pub struct Plan {
+    request: Request,
+    block: Span,
+    /// The run being lengthened and the slots, together.
+    window: Span,
+    slots: Vec<Slot>,
+    set_aside: Vec<(Span, Owner)>,
+}
+
+impl Plan {
+    /// The pages to map: neighbours, in order of address.
+    pub fn slots(&self) -> &[Slot] {
+        &self.slots
+    }
+
+    /// How much must be taken from the driver.
+    pub fn new_bytes(&self) -> u64 {
+        self.slots.iter().filter(|slot| slot.from.is_none()).map(|slot| slot.to.bytes).sum()
+    }
+}
+
+/// A free run, perhaps empty, with unmapped addresses on one side.
+#[derive(Clone, Copy)]
+struct Site {
+    run: Span,
+    upwards: bool,
+}
+
+fn page_size(bytes: u64) -> u64 {
+    (bytes / GRANULE * GRANULE).clamp(GRANULE, LARGEST_PAGE)
+}
+
+impl Pool {
+    /// Plans for a request that [`Self::allocate`] has just refused, creating at most `budget_bytes`.
+    pub fn plan(&mut self, request: Request, growth: Growth, budget_bytes: u64) -> Result<Plan, NoPlan> {
+        let bytes = zone::round(request.bytes);
+        let zone = Zone::for_size(bytes);
+        if let Some(lane) = request.lane {
+            self.flush_lane(lane);
+        }
+        let runs = Zone::BOTH.map(|zone| self.free.runs(zone, request.lane));
+        let site = self.site(bytes, zone, &runs[zone as usize]).ok_or(NoPlan::NoAddresses)?;
+
+        let mut missing = bytes - site.run.bytes;
+        let mut pages: Vec<(u64, Option<u64>)> = Vec::new();
+        for page in self.donors(zone, growth, runs, site.run) {
+            if missing == 0 {
+                break;
+            }
+            missing = missing.saturating_sub(page.bytes);
+            pages.push((page.bytes, Some(page.offset)));
+        }
+        if missing > budget_bytes {
+            return Err(NoPlan::OverBudget);
+        }
+        let new_pages = self.new_pages(bytes, missing, growth);
+        if new_pages.iter().sum::<u64>() > budget_bytes {
+            return Err(NoPlan::OverBudget);
+        }
+        pages.extend(new_pages.into_iter().map(|bytes| (bytes, None)));
+
+        let added: u64 = pages.iter().map(|(bytes, _)| bytes).sum();
+        let (window, block, mut offset) = if site.upwards {
+            (Span::new(site.run.offset, site.run.bytes + added), site.run.offset, site.run.end())
+        } else {
+            pages.reverse();
+            let start = site.run.offset - added;
+            (Span::between(start, site.run.end()), site.run.end() - bytes, start)
+        };
+        let mut set_aside = Vec::new();
+        self.free.carve(site.run, |span, owner| set_aside.push((span, owner)));
+        let mut slots = Vec::with_capacity(pages.len());
+        for (bytes, from) in pages {
+            if let Some(from) = from {
+                self.free.carve(Span::new(from, bytes), |span, owner| set_aside.push((span, owner)));
+            }
+            slots.push(Slot { to: Span::new(offset, bytes), from });
+            offset += bytes;
+        }
+        Ok(Plan { request, block: Span::new(block, bytes), window, slots, set_aside })
+    }
+
+    /// The longest run that can be lengthened, else the lowest hole that is long enough.
+    fn site(&self, bytes: u64, zone: Zone, runs: &[Span]) -> Option<Site> {
+        // The last page may reach past the block by almost its own size.
+        let room_needed = |run: Span| bytes - run.bytes + LARGEST_PAGE;
+        let lengthened = runs.iter().filter(|run| run.bytes < bytes).filter_map(|&run| {
+            let upwards = self.space.room_after(run.end()) >= room_needed(run);
+            (upwards || self.space.room_before(run.offset) >= room_needed(run)).then_some(Site { run, upwards })
+        });
+        lengthened.max_by_key(|site| site.run.bytes).or_else(|| {
+            let hole = self.space.holes(zone).find(|hole| hole.bytes >= bytes + LARGEST_PAGE)?;
+            Some(Site { run: Span::new(hole.offset, 0), upwards: true })
+        })
+    }
+
+    /// Wholly free pages in the order in which they should move: out of the shortest runs first,
+    /// which are of least use where they are.
+    fn donors(&self, zone: Zone, growth: Growth, runs: [Vec<Span>; 2], kept: Span) -> impl Iterator<Item = Span> {
+        let [mut small, mut large] = runs;
+        small.sort_by_key(|run| run.bytes);
+        large.sort_by_key(|run| run.bytes);
+        let mut largest_page = LARGEST_PAGE;
+        match (growth, zone) {
+            (Growth::Least, _) => {}
+            // A large page among a few small blocks would be mostly stranded.
+            (Growth::Ample, Zone::Small) => largest_page = page_size(self.space.page_bytes(zone) / 4),
+            // The small zone would soon want its few free pages back.
+            (Growth::Ample, Zone::Large) => {
+                if small.iter().map(|run| run.bytes).sum::<u64>() < self.space.held_bytes() / 256 {
+                    small.clear();
+                }
+            }
+        }
+        let (own, other) = if zone == Zone::Small { (small, large) } else { (large, small) };
+        let runs = own.into_iter().chain(other).filter(move |&run| run != kept);
+        runs.flat_map(|run| self.space.pages_in(run)).filter(move |page| page.bytes <= largest_page)
+    }
+
+    /// The sizes of the pages to create for the `missing` part of a block of `bytes`.
+    fn new_pages(&self, bytes: u64, missing: u64, growth: Growth) -> Vec<u64> {
+        if missing == 0 {
+            return Vec::new();
+        }
+        let zone_bytes = self.space.page_bytes(Zone::for_size(bytes)) + missing;
+        let size = page_size((zone_bytes / PAGES_IN_ZONE).min((bytes / 2).max(zone_bytes / SHARED_PAGES_IN_ZONE)));
+        if bytes < size && growth == Growth::Ample {
+            return vec![size];
+        }
+        // The last page ends with the block, so that freeing the block frees all these pages.
+        let total = missing.next_multiple_of(GRANULE);
+        (0..total.div_ceil(size)).map(|page| size.min(total - page * size)).collect()
+    }
+
+    /// Every slot of the plan is mapped. Returns the offset of the block that was asked for.
+    pub fn commit(&mut self, plan: Plan) -> u64 {
+        for slot in &plan.slots {
+            if let Some(from) = slot.from {
+                let old = Span::new(from, slot.to.bytes);
+                self.space.remove_page(old);
+                self.space.retire(old);
+            }
+            self.space.fill(slot.to, self.now);
+            self.space.add_page(slot.to);
+        }
+        self.live.cover(plan.window.end());
+        // Work on the lane may still reach a moved page through its old address.
+        let pending = plan.set_aside.iter().find_map(|(_, owner)| owner.lane());
+        for rest in [Span::between(plan.window.offset, plan.block.offset), Span::between(plan.block.end(), plan.window.end())] {
+            if rest.bytes > 0 {
+                self.free.insert(rest, self.owner(pending));
+            }
+        }
+        self.note_held();
+        self.note_live(plan.block.offset, plan.request);
+        plan.block.offset
+    }
+
+    /// The plan failed, and its pages are where they were. `still_mapped` names the slots that were
+    /// mapped and could not be unmapped again.
+    pub fn abort(&mut self, plan: Plan, still_mapped: &[Span]) {
+        for (span, owner) in plan.set_aside {
+            // A fence that completed meanwhile has missed this range, so it waits for the next.
+            self.free.insert(span, self.owner(owner.lane()));
+        }
+        for &span in still_mapped {
+            self.space.fill(span, self.now);
+            self.space.retire(span);
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! A lane's latest frees, kept by exact size. Programs ask for the same sizes again and again, so
+//! most calls end here, with no search and no merging.
+
+use crate::zone::Span;
+
+const BINS: usize = u64::BITS as usize;
+/// Bounds the work of one flush.
+const DEPTH: usize = 64;
+
+#[derive(Default)]
+struct Bin {
+    bytes: u64,
+    offsets: Vec<u64>,
+}
+
+pub(crate) struct Recent {
+    bins: [Bin; BINS],
+    /// A bit for each bin that may hold something.
+    used: u64,
+}
+
+impl Default for Recent {
+    fn default() -> Self {
+        Self { bins: std::array::from_fn(|_| Bin::default()), used: 0 }
+    }
+}
+
+/// Multiplying by the golden ratio spreads both neighbouring sizes and powers of two.
+#[inline]
+fn bin_of(bytes: u64) -> usize {
+    ((bytes / crate::ALIGNMENT).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (u64::BITS - BINS.ilog2())) as usize
+}
+
+impl Recent {
+    #[inline]
+    pub fn pop(&mut self, bytes: u64) -> Option<u64> {
+        let bin = &mut self.bins[bin_of(bytes)];
+        if bin.bytes == bytes { bin.offsets.pop() } else { None }
+    }
+
+    /// Keeps `span`, unless its bin is full or holds another size.
+    #[inline]
+    pub fn push(&mut self, span: Span) -> bool {
+        let index = bin_of(span.bytes);
+        let bin = &mut self.bins[index];
+        let fits = bin.offsets.is_empty() | (bin.bytes == span.bytes) & (bin.offsets.len() < DEPTH);
+        if fits {
+            bin.bytes = span.bytes;
+            bin.offsets.push(span.offset);
+            self.used |= 1 << index;
+        }
+        fits
+    }
+
+    /// Deals with a span that [`Self::push`] refused: either it or the other size leaves.
+    pub fn displace(&mut self, span: Span, mut leave: impl FnMut(Span)) {
+        let bin = &mut self.bins[bin_of(span.bytes)];
+        if bin.bytes == span.bytes {
+            leave(span);
+        } else {
+            bin.offsets.drain(..).for_each(|offset| leave(Span::new(offset, bin.bytes)));
+            self.push(span);
+        }
+    }
+
+    pub fn drain(&mut self, mut leave: impl FnMut(Span)) {
+        for index in set_bits(std::mem::take(&mut self.used)) {
+            let bin = &mut self.bins[index];
+            bin.offsets.drain(..).for_each(|offset| leave(Span::new(offset, bin.bytes)));
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Span> {
+        let bins = set_bits(self.used).map(|index| &self.bins[index]);
+        bins.flat_map(|bin| bin.offsets.iter().map(|&offset| Span::new(offset, bin.bytes)))
+    }
+}
+
+fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lowest = (bits != 0).then(|| bits.trailing_zeros() as usize);
+        bits &= bits.wrapping_sub(1);
+        lowest
+    })
+}

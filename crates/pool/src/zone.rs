@@ -1,0 +1,84 @@
+//! Sizes, spans, and the two zones that keep small blocks from pinning large pages.
+
+/// Every block starts at a multiple of this, as blocks from the driver do in practice.
+pub const ALIGNMENT: u64 = 512;
+/// Every page's size and offset is a multiple of this.
+pub const GRANULE: u64 = 2 << 20;
+/// Blocks of this size and above live in the large zone.
+pub(crate) const LARGE: u64 = 1 << 20;
+/// The live table has this many bits for a size.
+pub(crate) const ADDRESS_BITS: u32 = 44;
+
+#[inline]
+pub(crate) fn round(bytes: u64) -> u64 {
+    (bytes + (ALIGNMENT - 1)) & !(ALIGNMENT - 1)
+}
+
+/// A stretch of the pool's addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Span {
+    /// Where it starts.
+    pub offset: u64,
+    /// How long it is.
+    pub bytes: u64,
+}
+
+impl Span {
+    #[inline]
+    pub(crate) fn new(offset: u64, bytes: u64) -> Self {
+        Self { offset, bytes }
+    }
+
+    pub(crate) fn between(start: u64, end: u64) -> Self {
+        Self::new(start, end - start)
+    }
+
+    /// The first offset after it.
+    #[inline]
+    pub fn end(self) -> u64 {
+        self.offset + self.bytes
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Zone {
+    Small,
+    Large,
+}
+
+impl Zone {
+    pub const BOTH: [Self; 2] = [Self::Small, Self::Large];
+
+    #[inline]
+    pub fn for_size(rounded_bytes: u64) -> Self {
+        if rounded_bytes < LARGE { Self::Small } else { Self::Large }
+    }
+}
+
+/// Where the zones lie: small blocks in the first quarter of the addresses, large ones in the rest.
+#[derive(Clone, Copy)]
+pub(crate) struct Layout {
+    pub large_start: u64,
+    end: u64,
+}
+
+impl Layout {
+    pub fn new(address_bytes: u64) -> Self {
+        assert!((8 * GRANULE..=1 << ADDRESS_BITS).contains(&address_bytes));
+        let granules = address_bytes / GRANULE;
+        Self { large_start: granules / 4 * GRANULE, end: granules * GRANULE }
+    }
+
+    #[inline]
+    pub fn zone_at(self, offset: u64) -> Zone {
+        if offset < self.large_start { Zone::Small } else { Zone::Large }
+    }
+
+    /// One granule between the zones is never mapped, so no free range crosses from one to the other.
+    pub fn span(self, zone: Zone) -> Span {
+        match zone {
+            Zone::Small => Span::between(0, self.large_start - GRANULE),
+            Zone::Large => Span::between(self.large_start, self.end),
+        }
+    }
+}
