@@ -119,7 +119,8 @@ macro_rules! calls {
             }).err().unwrap_or(0)
         }
     };
-    ($admit:ident; $([$($symbol:ident),+] since $since:literal $args:tt |$call:pat_param| $body:block)*) => {
+    ($admit:ident; $([$($symbol:ident),+] since $since:literal $args:tt
+        |$call:pat_param| $body:block)*) => {
         $($($crate::abi::calls!(@export $admit $symbol $since $args $call, $body);)+)*
 
         pub const ENTRIES: &[$crate::abi::Entry] = &[$($($crate::abi::Entry {

@@ -194,7 +194,8 @@ calls! {
         call.unreference_page(page);
         Ok(())
     }
-    [cuMemMap] since 10020 (address: u64, bytes: u64, offset: u64, page: Handle, flags: u64) |call| {
+    [cuMemMap] since 10020
+    (address: u64, bytes: u64, offset: u64, page: Handle, flags: u64) |call| {
         require(flags == 0, INVALID_VALUE)?;
         call.map(address, bytes, offset, page)
     }
@@ -209,7 +210,8 @@ calls! {
         // SAFETY: the caller gave the array's length.
         call.set_access(address, bytes, unsafe { array(grants, count) }?)
     }
-    [cuMemGetAccess] since 10020 (flags: Out<u64>, location: Option<&Location>, address: u64) |call| {
+    [cuMemGetAccess] since 10020
+    (flags: Out<u64>, location: Option<&Location>, address: u64) |call| {
         let device = call.device_at(*location.ok_or(INVALID_VALUE)?)?;
         flags.set(call.mapping_at(address)?.1.flags(device) as u64)
     }

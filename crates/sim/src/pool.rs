@@ -236,7 +236,8 @@ calls! {
         call.trim_pool(pool, keep_bytes);
         Ok(())
     }
-    [cuMemPoolGetAttribute] since 11020 (pool: Handle, attribute: c_int, value: Out<c_void>) |call| {
+    [cuMemPoolGetAttribute] since 11020
+    (pool: Handle, attribute: c_int, value: Out<c_void>) |call| {
         let pool = call.pool(pool)?;
         // SAFETY: the switches are `int`s, and the figures have 64 bits.
         unsafe {
@@ -246,7 +247,8 @@ calls! {
             }
         }
     }
-    [cuMemPoolSetAttribute] since 11020 (pool: Handle, attribute: c_int, value: *const c_void) |call| {
+    [cuMemPoolSetAttribute] since 11020
+    (pool: Handle, attribute: c_int, value: *const c_void) |call| {
         require(!value.is_null() && (1..=USED_HIGH).contains(&attribute), INVALID_VALUE)?;
         let pool = call.pool(pool)?;
         if attribute < RELEASE_THRESHOLD {

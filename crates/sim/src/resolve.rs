@@ -71,7 +71,8 @@ calls! {
         require(!address.is_null(), NOT_FOUND)
     }
     [cuGetProcAddress_v2] since 12000
-    (name: Text, function: Out<*const c_void>, version: c_int, flags: u64, status: Out<Status>) |_| {
+    (name: Text, function: Out<*const c_void>, version: c_int, flags: u64, status: Out<Status>)
+    |_| {
         let (address, found) = find(&name, version, flags)?;
         status.offer(found);
         function.set(address)

@@ -52,7 +52,7 @@ pub struct Streams {
     spare_handles: Vec<Handle>,
     /// Kept apart from `live`, so that a destroyed stream finishes its work.
     queues: BTreeMap<Id, Queue>,
-    /// Counts all work ever submitted. A new queue starts from it, beyond all of its stream's marks.
+    /// Counts all work ever submitted. A new queue starts from it, past its stream's old marks.
     submitted: u64,
     last_id: Id,
 }
@@ -271,7 +271,8 @@ calls! {
         let context = call.stream(stream)?.context;
         device.set(call.context(context)?.device as c_int)
     }
-    [cuStreamGetFlags, cuStreamGetFlags_ptsz] since 5050 (stream: Handle, flags: Out<c_uint>) |call| {
+    [cuStreamGetFlags, cuStreamGetFlags_ptsz] since 5050
+    (stream: Handle, flags: Out<c_uint>) |call| {
         flags.set(if call.stream(stream)?.kind == Kind::NonBlocking { NON_BLOCKING } else { 0 })
     }
     [cuStreamGetPriority, cuStreamGetPriority_ptsz] since 5050

@@ -7,9 +7,11 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use ebbtide_cuda::{Driver, LIBRARY};
 
+static IS_REAL: OnceLock<bool> = OnceLock::new();
+
 /// Whether the tests run on a real card.
 pub fn is_real() -> bool {
-    std::env::var_os("EBBTIDE_TEST_REAL_CARD").is_some_and(|value| value == "1")
+    *IS_REAL.get_or_init(|| std::env::var_os("EBBTIDE_TEST_REAL_CARD").is_some_and(|it| it == "1"))
 }
 
 /// The `libebbtide_sim.so` that Cargo built along with this test binary.
@@ -78,6 +80,14 @@ pub fn driver(card_bytes: &[u64]) -> &'static Driver {
     });
     assert_eq!(cards, card_bytes, "one test binary has one set of cards");
     driver
+}
+
+/// [`driver`] for a test binary that fills cards or injects failures: simulated, whatever the
+/// environment says.
+pub fn simulated_driver(card_bytes: &[u64]) -> &'static Driver {
+    let real = *IS_REAL.get_or_init(|| false);
+    assert!(!real, "this test binary has already chosen the real card");
+    driver(card_bytes)
 }
 
 /// [`driver`] as it would be before CUDA 12.5, with no `cuCtxRecordEvent` in its table.

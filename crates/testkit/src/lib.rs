@@ -20,7 +20,9 @@ mod card;
 mod failure;
 mod hold;
 
-pub use card::{driver, driver_without_context_fence, is_real, lock, simulator_path, symbol};
+pub use card::{
+    driver, driver_without_context_fence, is_real, lock, simulated_driver, simulator_path, symbol,
+};
 pub use failure::{Failure, calls, total_calls};
 pub use hold::{DEADLINE, Hold, eventually};
 

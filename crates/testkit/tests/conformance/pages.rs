@@ -1,0 +1,115 @@
+//! Reserved addresses, physical pages and their mappings.
+
+use ebbtide_cuda::{Page, Reservation, Stream};
+use ebbtide_testkit::{GIB, Hold};
+
+use crate::support::*;
+
+#[test]
+fn addresses_cost_nothing() {
+    let card = Card::new();
+    let before = card.free_bytes();
+    let range = Reservation::new(card.driver, 8192 * GIB).unwrap();
+    assert_eq!(range.base() % PAGE, 0);
+    assert_eq!(card.blocks_taken_since(before), 0);
+}
+
+#[test]
+fn a_page_is_a_multiple_of_the_granularity_that_fits_the_card() {
+    let card = Card::new();
+    let code = |bytes| {
+        Page::new(card.driver, 0, bytes, false)
+            .err()
+            .map(|it| it.code)
+    };
+    let too_much = card.driver.total_bytes(0).unwrap().next_multiple_of(PAGE) + PAGE;
+    assert_eq!(code(3 * PAGE), None);
+    assert_eq!(code(PAGE / 2), Some(INVALID_VALUE));
+    assert_eq!(code(too_much), Some(OUT_OF_MEMORY));
+}
+
+#[test]
+fn a_page_comes_back_when_released_and_unmapped_everywhere() {
+    let card = Card::new();
+    let before = card.free_bytes();
+    let (range, page) = (
+        Reservation::new(card.driver, GIB).unwrap(),
+        card.page(BLOCK),
+    );
+    assert_eq!(card.blocks_taken_since(before), 1);
+    range.map(0, &page).unwrap();
+    range.map(BLOCK, &page).unwrap();
+    drop(page);
+    range.unmap(0, BLOCK).unwrap();
+    assert_eq!(card.blocks_taken_since(before), 1);
+    range.unmap(BLOCK, BLOCK).unwrap();
+    assert_eq!(card.blocks_taken_since(before), 0);
+}
+
+#[test]
+fn a_page_keeps_its_data_when_it_moves() {
+    let card = Card::new();
+    let (range, page) = (Reservation::new(card.driver, GIB).unwrap(), card.page(PAGE));
+    for offset in [0, 5 * PAGE] {
+        range.map(offset, &page).unwrap();
+        range.allow(offset, PAGE, &[0]).unwrap();
+    }
+    write(range.base() + 8, 42, Stream::LEGACY);
+    assert_eq!(read(range.base() + 5 * PAGE + 8), 42);
+    range.unmap(0, PAGE).unwrap();
+    assert_eq!(read(range.base() + 5 * PAGE + 8), 42);
+    range.unmap(5 * PAGE, PAGE).unwrap();
+}
+
+#[test]
+fn a_page_maps_whole_and_only_at_a_vacant_address() {
+    let card = Card::new();
+    let range = card.mapped(2 * PAGE);
+    let vacant = range.base() + 8 * PAGE;
+    // Pinned, with no shareable handle, on card 0.
+    let properties = [1i32, 0, 1, 0, 0, 0, 0, 0];
+    let page = get!(u64, cuMemCreate(2 * PAGE, &properties, 0u64));
+    assert_ne!(cu!(cuMemMap(vacant, PAGE, 0u64, page, 0u64)), 0);
+    assert_ne!(cu!(cuMemMap(vacant, PAGE, PAGE, page, 0u64)), 0);
+    assert_ne!(cu!(cuMemMap(range.base(), 2 * PAGE, 0u64, page, 0u64)), 0);
+    ok!(cuMemRelease(page));
+    assert!(range.allow(8 * PAGE, PAGE, &[0]).is_err());
+    assert!(range.unmap(0, PAGE).is_err());
+    assert_ne!(cu!(cuMemAddressFree(range.base(), GIB)), 0);
+    range.unmap(0, 2 * PAGE).unwrap();
+}
+
+#[test]
+fn one_call_covers_a_run_of_pages() {
+    let card = Card::new();
+    let range = card.mapped(PAGE);
+    range.map(PAGE, &card.page(2 * PAGE)).unwrap();
+    range.allow(0, 3 * PAGE, &[0]).unwrap();
+    ok!(cuMemsetD8_v2(range.base() + PAGE - 2, 3u8, 4usize));
+    assert_eq!(read(range.base() + PAGE - 2), 0x0303_0303);
+    range.unmap(0, 3 * PAGE).unwrap();
+}
+
+#[test]
+fn page_calls_do_not_wait_for_work() {
+    let card = Card::new();
+    let stream = card.stream();
+    let _busy = Hold::new(stream.get());
+    card.mapped(PAGE).unmap(0, PAGE).unwrap();
+    assert_eq!(card.driver.stream_is_idle(stream.get()), Ok(false));
+}
+
+#[test]
+fn a_mapping_answers_as_its_page_and_cannot_be_shared() {
+    let card = Card::new();
+    let (range, mut bytes) = (card.mapped(PAGE), 0u64);
+    range.map(PAGE, &card.page(2 * PAGE)).unwrap();
+    range.allow(PAGE, 2 * PAGE, &[0]).unwrap();
+    let inside = range.base() + 2 * PAGE + 1;
+    let base = get!(u64, cuMemGetAddressRange_v2(&raw mut bytes, inside));
+    assert_eq!((base, bytes), (range.base() + PAGE, 2 * PAGE));
+    let attribute = |which: i32| get!(u64, cuPointerGetAttribute(which, inside));
+    assert_eq!([2, 9, 11, 12].map(attribute), [2, 0, range.base(), GIB]);
+    assert_ne!(cu!(cuIpcGetMemHandle(&mut [0u64; 8], range.base())), 0);
+    range.unmap(0, 3 * PAGE).unwrap();
+}
