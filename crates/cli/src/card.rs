@@ -4,10 +4,11 @@ use std::env;
 use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
 
-use ebbtide_cuda::{Context, Driver};
+use ebbtide_cuda::{Context, Driver, sys};
 
 use crate::failure::Failure;
 use crate::libraries::{self, SIMULATED_CARDS_VARIABLE, SIMULATED_STATE_VARIABLE, SIMULATOR};
+use crate::output::say;
 use crate::process::{self, Environment};
 
 /// Internal: tells the command that it was started again for want of a GPU.
@@ -55,7 +56,12 @@ impl Card {
 
 fn working_driver() -> Option<Driver> {
     let driver = Driver::load().ok()?;
-    driver.init().ok()?;
+    if let Err(error) = driver.init() {
+        if error.code != sys::CUDA_ERROR_NO_DEVICE {
+            say(format_args!("{error}; using a simulated card instead"));
+        }
+        return None;
+    }
     (driver.device_count().ok()? > 0).then_some(driver)
 }
 

@@ -92,7 +92,12 @@ impl fmt::Display for Report {
             )
         }
         let budget = Bytes(self.budget_bytes);
-        writeln!(f, "On {}, with {budget} for each side.\n", self.card)?;
+        let card = if self.simulated {
+            "a simulated card (no GPU)"
+        } else {
+            &self.card
+        };
+        writeln!(f, "On {card}, with {budget} for each side.\n")?;
         line(f, "", "without", "with ebbtide")?;
         for case in &self.cases {
             writeln!(f, "{}", case.title)?;

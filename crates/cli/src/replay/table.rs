@@ -97,10 +97,9 @@ impl<'a> Table<'a> {
         Ok(Some((self.lines.number(), cells)))
     }
 
-    /// A full row may start with `#` too, if its first column is not one of ours.
+    /// A full row is never a comment: a spreadsheet writes `#N/A` for a cell in error.
     fn is_comment(&self) -> bool {
-        self.lines.line().starts_with(b"#")
-            && (self.positions.contains(&0) || self.record.len < self.width)
+        self.lines.line().starts_with(b"#") && self.record.len < self.width
     }
 }
 

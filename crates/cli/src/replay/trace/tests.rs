@@ -87,6 +87,7 @@ fn a_bad_row_is_named_with_its_line_and_value() {
         ("3,alloc,1,18446744073709551616,0", "616\" is too large"),
         ("3,alloc,one,8,0", r#"id "one" is not"#),
         ("3,alloc,1,8,main", r#"stream "main" is not"#),
+        ("#N/A,alloc,1,8,0", r##"time_us "#N/A" is not"##),
         ("NaN,alloc,1,8,0", r#"time_us "NaN" is not"#),
         ("3,alloc,1,1,024,0", r#""3,alloc,1,1,024,0" has 6"#),
         ("3,alloc,1", r#""3,alloc,1" has 3"#),
