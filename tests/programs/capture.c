@@ -9,13 +9,22 @@ static CUstreamCaptureMode mode(void) {
                                : CU_STREAM_CAPTURE_MODE_RELAXED;
 }
 
-static void end_capture(CUstream stream) {
+static CUgraph end_capture(CUstream stream) {
   CUstreamCaptureStatus status;
   CHECK(cuStreamIsCapturing(stream, &status));
   EXPECT_THAT(status, ==, CU_STREAM_CAPTURE_STATUS_ACTIVE);
   CUgraph graph = NULL;
   CHECK(cuStreamEndCapture(stream, &graph));
   EXPECT(graph);
+  return graph;
+}
+
+static void replay(CUgraph graph, CUstream stream) {
+  CUgraphExec executable;
+  CHECK(cuGraphInstantiateWithFlags(&executable, graph, 0));
+  CHECK(cuGraphLaunch(executable, stream));
+  CHECK(cuStreamSynchronize(stream));
+  CHECK(cuGraphExecDestroy(executable));
 }
 
 /* Each capture begins just after a free, so that the background thread has a reason to fence. */
@@ -26,12 +35,14 @@ static void idle_during_and_between(void) {
   for (int round = 0; round < 2; round++) {
     use_and_free(256 * MiB, round ? other : stream);
     CHECK(cuStreamBeginCapture(stream, mode()));
-    stamp(block, BYTES, 2, stream);
+    stamp(block, BYTES, 2 + round, stream);
     nap_ms(300);
-    end_capture(stream);
+    CUgraph graph = end_capture(stream);
     if (managed()) EVENTUALLY(stats().held_bytes, <=, FEW_PAGES);
+    expect_stamp(block, BYTES, 1 + round, stream);
+    replay(graph, stream);
+    expect_stamp(block, BYTES, 2 + round, stream);
   }
-  expect_stamp(block, BYTES, 1, stream);
 }
 
 static void begin_while_the_background_thread_works(void) {
@@ -56,9 +67,11 @@ static void allocate_inside(void) {
   CUdeviceptr inside = alloc_stamped(BYTES, 1, stream);
   EXPECT(inside && inside != before);
   EXPECT_POOLED(==, BYTES);
+  CHECK(cuMemcpyDtoDAsync(before, inside, BYTES, stream));
   CHECK(cuMemFreeAsync(inside, stream));
-  end_capture(stream);
+  replay(end_capture(stream), stream);
 
+  expect_stamp(before, BYTES, 1, stream);
   EXPECT_POOLED(==, BYTES);
   use_and_free(2 * BYTES, stream);
 }
