@@ -139,7 +139,7 @@ struct Pool {
 impl Allocator for Pool {
     fn alloc(&mut self, bytes: u64) -> Result<Option<u64>, Failure> {
         let buffer = match self.stream.alloc(bytes as usize) {
-            Err(ebbtide::Error::OutOfMemory { .. }) => return Ok(None),
+            Err(ebbtide::Error::OutOfMemory(_)) => return Ok(None),
             result => result?,
         };
         let address = buffer.device_ptr();

@@ -110,22 +110,19 @@ fn play(trace: &Trace, manager: &Manager) -> Result<Duration, Failure> {
                 _ => Ok(()),
             },
         };
-        result.map_err(|error| stopped_at(row.line, &error, manager))?;
+        result.map_err(|error| stopped_at(row.line, &error))?;
     }
     Ok(start.elapsed())
 }
 
-fn stopped_at(line: u32, error: &ebbtide::Error, manager: &Manager) -> Failure {
+fn stopped_at(line: u32, error: &ebbtide::Error) -> Failure {
     let place = format!("row {line} (line {line} of the file)");
-    if !matches!(error, ebbtide::Error::OutOfMemory { .. }) {
-        return Failure::system(format!("the replay stopped at {place}: {error}"));
+    match error {
+        ebbtide::Error::OutOfMemory(figures) => {
+            Failure::does_not_fit(format!("the trace does not fit at {place}: {figures}"))
+        }
+        _ => Failure::system(format!("the replay stopped at {place}: {error}")),
     }
-    let stats = manager.stats();
-    Failure::does_not_fit(format!(
-        "the trace does not fit at {place}, with {} live and {} held: {error}",
-        Bytes(stats.live_bytes),
-        Bytes(stats.held_bytes)
-    ))
 }
 
 impl fmt::Display for Report {
