@@ -29,8 +29,12 @@ def test_the_statistics_add_up_through_allocation_free_and_trim(play):
     play("allocate_free_and_trim").passed_quietly()
 
 
-def test_double_interior_and_foreign_frees_are_refused_by_address(play):
+def test_double_interior_and_host_pointer_frees_are_refused_by_address(play):
     play("bad_pointers").passed()
+
+
+def test_a_block_that_the_program_got_from_the_driver_is_refused(play):
+    play("the_drivers_pointer").passed()
 
 
 def test_a_bad_argument_gets_a_status_and_a_message_that_names_it(play):

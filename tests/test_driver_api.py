@@ -2,6 +2,7 @@
 
 import pytest
 
+from support import EBBTIDE
 from support.cards import FOR_EVER
 
 either_pool = pytest.mark.parametrize("pool", ["auto", "all"])
@@ -21,8 +22,9 @@ def test_the_pool_option_decides_who_serves_a_linked_program(card, pool, expecte
     assert expected in card.play("who_serves", "report", pool=pool).passed_quietly().stdout
 
 
-def test_the_disable_variable_turns_everything_off(card):
-    outcome = card.play("who_serves", "report", pool="all", env={"EBBTIDE_DISABLE": 1})
+def test_the_disable_variable_turns_everything_off(card, programs):
+    command = [EBBTIDE, "run", "--pool", "all", "--", programs.build("who_serves"), "report"]
+    outcome = card.run_bare(*command, env={"EBBTIDE_DISABLE": 1})
     assert "stream-ordered: unseen, plain: unseen" in outcome.passed_quietly().stdout
 
 

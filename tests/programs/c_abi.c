@@ -103,12 +103,17 @@ static void bad_pointers(void) {
   expect_free_refused(kept + 512);
   expect_free_refused(kept + 1);
   expect_free_refused(&on_the_host);
-  CUdeviceptr foreign = alloc_plain(MiB);
-  expect_free_refused((void *)foreign);
-  CHECK(cuMemFree(foreign));
 
   EXPECT_THAT(account().live_bytes, ==, MiB);
   expect_stamp((CUdeviceptr)kept, MiB, 1, NULL);
+}
+
+static void the_drivers_pointer(void) {
+  start();
+  take(MiB, NULL);
+  CUdeviceptr foreign = alloc_plain(MiB);
+  expect_free_refused((void *)foreign);
+  CHECK(cuMemFree(foreign));
 }
 
 static void bad_arguments(void) {
@@ -144,4 +149,4 @@ static void shorter_statistics(void) {
 }
 
 MAIN(SCENARIO(allocate_free_and_trim), SCENARIO(held_is_the_drivers_figure), SCENARIO(bad_pointers),
-     SCENARIO(bad_arguments), SCENARIO(shorter_statistics))
+     SCENARIO(the_drivers_pointer), SCENARIO(bad_arguments), SCENARIO(shorter_statistics))
