@@ -1,38 +1,146 @@
-/* Draft: to be replaced by the generated header, with the same declarations. */
+/* ebbtide: GPU memory that comes back. Link with -lebbtide. Any thread may make any call.
+ * Generated from crates/preload/src/abi.rs: edit that file, not this one. */
+
 #ifndef EBBTIDE_H
 #define EBBTIDE_H
+
 #include <stddef.h>
 #include <stdint.h>
+
+/**
+ * `EBBTIDE_OK`, or why a call failed. Later versions may add codes.
+ */
 typedef int32_t ebbtide_status;
-#define EBBTIDE_OK 0
-#define EBBTIDE_OUT_OF_MEMORY 1
-#define EBBTIDE_INVALID_ARGUMENT 2
-#define EBBTIDE_NO_DRIVER 3
-#define EBBTIDE_DRIVER_ERROR 4
-#define EBBTIDE_UNAVAILABLE 5
-#define EBBTIDE_INTERNAL_ERROR 6
+
+/**
+ * One card's account. Later versions only append fields.
+ */
 typedef struct ebbtide_stats {
-  uint64_t live_bytes;      /* as requested; pooled and forwarded */
+  /**
+   * Allocated and not yet freed, as asked for.
+   */
+  uint64_t live_bytes;
+  /**
+   * Freed, but the GPU may still be using it.
+   */
   uint64_t pending_bytes;
+  /**
+   * Free, and kept for reuse.
+   */
   uint64_t cached_bytes;
+  /**
+   * Free, but on a page that a live block pins.
+   */
   uint64_t stranded_bytes;
-  uint64_t held_bytes;      /* the four above together */
-  uint64_t forwarded_bytes; /* the part of live_bytes that the driver serves itself */
+  /**
+   * Taken from the driver: the four above together.
+   */
+  uint64_t held_bytes;
+  /**
+   * The part of `live_bytes` that the driver serves itself.
+   */
+  uint64_t forwarded_bytes;
+  /**
+   * The most that was ever live.
+   */
   uint64_t peak_live_bytes;
+  /**
+   * The most that was ever held.
+   */
   uint64_t peak_held_bytes;
-  uint64_t driver_calls;    /* create, map, set access, unmap, release */
+  /**
+   * Calls made to create, map, give access to, unmap or release pages.
+   */
+  uint64_t driver_calls;
 } ebbtide_stats;
+
+/**
+ * The call succeeded.
+ */
+#define EBBTIDE_OK 0
+
+/**
+ * The request does not fit, even with all free memory reclaimed.
+ */
+#define EBBTIDE_OUT_OF_MEMORY 1
+
+/**
+ * An argument is wrong: a null output, a foreign or freed pointer, a card that is not there.
+ */
+#define EBBTIDE_INVALID_ARGUMENT 2
+
+/**
+ * There is no NVIDIA driver.
+ */
+#define EBBTIDE_NO_DRIVER 3
+
+/**
+ * The driver refused, or the calling thread has no context.
+ */
+#define EBBTIDE_DRIVER_ERROR 4
+
+/**
+ * The call cannot be made now: during a capture, or in a fork of a process that used the GPU.
+ */
+#define EBBTIDE_UNAVAILABLE 5
+
+/**
+ * A bug in ebbtide.
+ */
+#define EBBTIDE_INTERNAL_ERROR 6
+
 #ifdef __cplusplus
 extern "C" {
-#endif
-/* Stream-ordered, like cudaMallocAsync. A null stream is the current context's legacy stream. 0 bytes gives NULL. */
+#endif // __cplusplus
+
+/**
+ * Allocates `bytes` in `stream`'s order, on that stream's card, as `cudaMallocAsync` does.
+ *
+ * `stream` is a `CUstream` or `cudaStream_t`. NULL is the current context's legacy default stream.
+ * `*pointer` is a multiple of 256. It is NULL if `bytes` is 0, and after a failure.
+ *
+ * # Safety
+ * `pointer` must be NULL or writable, and `stream` NULL or alive.
+ */
 ebbtide_status ebbtide_alloc(void **pointer, size_t bytes, void *stream);
+
+/**
+ * Frees a block in `stream`'s order, as `cudaFreeAsync` does. NULL is no block, and no error.
+ *
+ * Work already queued on `stream` may still use the block. Work on other streams must be ordered
+ * before the free. During a capture, only a block allocated in a capture can be freed.
+ *
+ * # Safety
+ * `stream` must be NULL or alive.
+ */
 ebbtide_status ebbtide_free(void *pointer, void *stream);
-/* Waits (at most 5 s) for pending frees, and releases every free page on every card. released_bytes may be NULL. */
+
+/**
+ * Gives every free page on every card back to the driver, after waiting at most five seconds for
+ * the GPU to finish with them. `released_bytes` may be NULL.
+ *
+ * # Safety
+ * `released_bytes` must be NULL or writable.
+ */
 ebbtide_status ebbtide_trim(uint64_t *released_bytes);
-ebbtide_status ebbtide_get_stats(int card, ebbtide_stats *stats, size_t stats_size);
+
+/**
+ * Reads the account of the card with this CUDA ordinal. Pass `sizeof *stats` as `stats_size`, so
+ * that the program works with versions whose structure is longer. Unknown fields read as 0.
+ *
+ * # Safety
+ * `stats` must be NULL, or writable for `stats_size` bytes.
+ */
+ebbtide_status ebbtide_get_stats(int card, struct ebbtide_stats *stats, size_t stats_size);
+
+/**
+ * The message of the calling thread's last failed call, or "" if none has failed. Never NULL. It
+ * stays valid until that thread's next failure.
+ */
 const char *ebbtide_last_error(void);
+
 #ifdef __cplusplus
-}
-#endif
-#endif
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* EBBTIDE_H */

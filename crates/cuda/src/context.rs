@@ -80,6 +80,31 @@ impl Driver {
         Ok(device)
     }
 
+    /// The card of a context.
+    pub fn device_of(&self, context: Context) -> Result<CUdevice, Error> {
+        let _entered = self.enter(context)?;
+        self.current_device()
+    }
+
+    /// The context that a green context's streams report as theirs.
+    ///
+    /// # Safety
+    /// `green` must be a green context.
+    pub unsafe fn context_of_green(&self, green: *mut std::ffi::c_void) -> Result<Context, Error> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the caller's promise, and the output is a local.
+        unsafe { call!(self, cuCtxFromGreenCtx(&mut raw, green)) }?;
+        Ok(Context(raw as usize))
+    }
+
+    /// A number that, unlike the handle of a primary context, changes when the card is reset.
+    pub fn context_id(&self, context: Context) -> Result<u64, Error> {
+        let mut id = 0;
+        // SAFETY: the output is a local.
+        unsafe { call!(self, cuCtxGetId(context.as_raw(), &mut id)) }?;
+        Ok(id)
+    }
+
     /// Makes `context` current until the guard is dropped.
     pub fn enter(&self, context: Context) -> Result<Entered<'_>, Error> {
         let pushed = self.current_context() != Some(context);
@@ -125,6 +150,16 @@ impl Driver {
     pub fn release_primary(&self, device: CUdevice) -> Result<(), Error> {
         // SAFETY: the call takes no pointer.
         unsafe { call!(self, cuDevicePrimaryCtxRelease_v2(device)) }
+    }
+
+    /// A card's primary context, if it exists now. This neither creates it nor keeps it alive.
+    pub fn active_primary(&self, device: CUdevice) -> Result<Option<Context>, Error> {
+        if !self.primary_is_active(device)? {
+            return Ok(None);
+        }
+        let context = self.retain_primary(device)?;
+        self.release_primary(device)?;
+        Ok(Some(context))
     }
 
     /// Whether a card's primary context exists now.

@@ -19,6 +19,14 @@ impl Error {
     pub fn is_out_of_memory(&self) -> bool {
         self.code == sys::CUDA_ERROR_OUT_OF_MEMORY
     }
+
+    /// Whether the context that the call named no longer exists.
+    pub fn is_context_gone(&self) -> bool {
+        matches!(
+            self.code,
+            sys::CUDA_ERROR_CONTEXT_IS_DESTROYED | sys::CUDA_ERROR_INVALID_CONTEXT
+        )
+    }
 }
 
 /// The driver's library could not be opened. The text is the loader's.

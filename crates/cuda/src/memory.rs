@@ -58,6 +58,11 @@ impl Page {
         })
     }
 
+    /// Its size.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
     /// Drops the page, or hands it back if the driver refuses, so that it can be tried again.
     pub fn release(self) -> Result<(), Self> {
         // SAFETY: we own the handle, and forget it on success.

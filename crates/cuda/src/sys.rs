@@ -23,6 +23,7 @@ pub const CUDA_ERROR_INVALID_DEVICE: CUresult = 101;
 pub const CUDA_ERROR_INVALID_CONTEXT: CUresult = 201;
 pub const CUDA_ERROR_NOT_FOUND: CUresult = 500;
 pub const CUDA_ERROR_NOT_READY: CUresult = 600;
+pub const CUDA_ERROR_CONTEXT_IS_DESTROYED: CUresult = 709;
 pub const CUDA_ERROR_NOT_SUPPORTED: CUresult = 801;
 pub const CUDA_ERROR_UNKNOWN: CUresult = 999;
 
@@ -60,6 +61,13 @@ pub struct CUmemLocation {
 }
 
 impl CUmemLocation {
+    /// The card's ordinal, if the location is a card.
+    pub fn card(self) -> Option<usize> {
+        usize::try_from(self.id)
+            .ok()
+            .filter(|_| self.type_ == CU_MEM_LOCATION_TYPE_DEVICE)
+    }
+
     pub fn device(id: CUdevice) -> Self {
         Self {
             type_: CU_MEM_LOCATION_TYPE_DEVICE,
@@ -126,6 +134,8 @@ table! {
     cuDevicePrimaryCtxGetState(CUdevice, *mut c_uint, *mut c_int);
     cuCtxGetCurrent(*mut CUcontext);
     cuCtxGetDevice(*mut CUdevice);
+    cuCtxGetId(CUcontext, *mut u64);
+    cuCtxFromGreenCtx(*mut CUcontext, *mut c_void);
     cuCtxPushCurrent_v2(CUcontext);
     cuCtxPopCurrent_v2(*mut CUcontext);
     cuCtxSynchronize();
@@ -144,6 +154,8 @@ table! {
     cuEventDestroy_v2(CUevent);
     cuEventRecord(CUevent, CUstream);
     cuEventQuery(CUevent);
+    cuMemAllocAsync(*mut CUdeviceptr, usize, CUstream);
+    cuMemFreeAsync(CUdeviceptr, CUstream);
     cuMemGetInfo_v2(*mut usize, *mut usize);
     cuMemAlloc_v2(*mut CUdeviceptr, usize);
     cuMemFree_v2(CUdeviceptr);

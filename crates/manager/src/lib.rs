@@ -1,1 +1,26 @@
-//! The pool on real cards: fences, paging, the ladder and give-back.
+//! The pool on real cards: fences, paging, the ladder and give-back. `libebbtide.so` and the
+//! `ebbtide` crate are the two faces of it.
+//!
+//! Locks are taken in this order: a card's pager, the gate, its round, a lane's fence, its state.
+//! The state is the only lock on the fast path, and is never held across a driver call.
+
+mod card;
+mod contexts;
+mod engine;
+mod error;
+mod gate;
+mod giveback;
+mod ladder;
+mod lane;
+mod lanes;
+mod pager;
+pub mod process;
+mod round;
+mod stats;
+mod watch;
+
+pub use ebbtide_pool::Usage;
+pub use engine::{Block, Engine, MAX_CARDS, Options, Sight};
+pub use error::{Error, Shortage};
+pub use ladder::{LADDER_PATIENCE, TRIM_PATIENCE};
+pub use stats::{Peak, Stats};

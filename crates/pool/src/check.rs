@@ -30,20 +30,52 @@ impl Pool {
             let mut by_size: Vec<Span> = self.free.of(lane, 0).collect();
             by_size.sort_unstable();
             let by_address = ranges.iter().filter(|(_, owner)| owner.lane() == lane);
-            assert!(by_address.map(|(span, _)| *span).eq(by_size), "the indexes differ for {lane:?}");
+            assert!(
+                by_address.map(|(span, _)| *span).eq(by_size),
+                "the indexes differ for {lane:?}"
+            );
         }
 
-        let live = self.live.iter().map(|block| Span::new(block.offset, zone::round(block.bytes)));
-        let recent = self.lanes.iter().flat_map(|lane| &lane.recent).flat_map(|recent| recent.iter());
-        let contents = live.chain(recent).chain(ranges.iter().map(|(span, _)| *span));
-        assert_eq!(joined(contents.collect()), joined(self.space.pages().collect()), "blocks and free ranges must tile the pages");
+        let live = self
+            .live
+            .iter()
+            .map(|block| Span::new(block.offset, zone::round(block.bytes)));
+        let recent = self
+            .lanes
+            .iter()
+            .flat_map(|lane| &lane.recent)
+            .flat_map(|recent| recent.iter());
+        let contents = live
+            .chain(recent)
+            .chain(ranges.iter().map(|(span, _)| *span));
+        assert_eq!(
+            joined(contents.collect()),
+            joined(self.space.pages().collect()),
+            "blocks and free ranges must tile the pages"
+        );
 
-        let holes = Zone::BOTH.into_iter().flat_map(|zone| self.space.holes(zone));
+        let holes = Zone::BOTH
+            .into_iter()
+            .flat_map(|zone| self.space.holes(zone));
         let addresses = self.space.pages().chain(self.space.retired()).chain(holes);
-        assert_eq!(joined(addresses.collect()), Zone::BOTH.map(|zone| self.layout.span(zone)), "pages, retired addresses and holes must tile the zones");
+        assert_eq!(
+            joined(addresses.collect()),
+            Zone::BOTH.map(|zone| self.layout.span(zone)),
+            "pages, retired addresses and holes must tile the zones"
+        );
 
         let live_bytes: u64 = self.live.iter().map(|block| block.bytes).sum();
-        assert_eq!(self.live_bytes, live_bytes + self.forwarded_bytes);
-        assert_eq!(self.space.held_bytes(), self.space.pages().map(|page| page.bytes).sum());
+        assert_eq!(
+            self.usage.live_bytes,
+            live_bytes + self.usage.forwarded_bytes
+        );
+        assert_eq!(
+            self.usage.held_bytes,
+            self.space.held_bytes() + self.usage.forwarded_bytes
+        );
+        assert_eq!(
+            self.space.held_bytes(),
+            self.space.pages().map(|page| page.bytes).sum()
+        );
     }
 }

@@ -24,7 +24,14 @@ impl Pool {
     /// Whether anything freed on `lane` still awaits a fence.
     pub fn has_pending(&self, lane: LaneId) -> bool {
         let recent = &self.lanes[lane.index()].recent;
-        recent.iter().any(|recent| recent.iter().next().is_some()) || self.free.of(Some(lane), 0).next().is_some()
+        recent.iter().any(|recent| recent.iter().next().is_some())
+            || self.free.of(Some(lane), 0).next().is_some()
+    }
+
+    /// Whether any lane but `own` has something pending.
+    pub fn has_pending_besides(&self, own: Option<LaneId>) -> bool {
+        self.lane_ids()
+            .any(|lane| Some(lane) != own && self.has_pending(lane))
     }
 
     /// Takes a mark for a fence on `lane`.
@@ -51,7 +58,9 @@ impl Pool {
     pub fn mark_all(&mut self) -> Mark {
         self.lane_ids().for_each(|lane| self.flush_lane(lane));
         let mark = self.tick();
-        self.lanes.iter_mut().for_each(|lane| lane.generation = self.now);
+        self.lanes
+            .iter_mut()
+            .for_each(|lane| lane.generation = self.now);
         mark
     }
 

@@ -45,7 +45,11 @@ fn slot(lane: Option<LaneId>) -> usize {
 
 impl FreeRanges {
     pub fn new(layout: Layout) -> Self {
-        Self { layout, by_end: BTreeMap::new(), by_size: vec![Default::default()] }
+        Self {
+            layout,
+            by_end: BTreeMap::new(),
+            by_size: vec![Default::default()],
+        }
     }
 
     pub fn add_lane(&mut self) {
@@ -70,7 +74,9 @@ impl FreeRanges {
 
     /// The ranges that end after `offset`, in order.
     pub fn from(&self, offset: u64) -> impl Iterator<Item = (Span, Owner)> {
-        self.by_end.range(offset + 1..).map(|(&end, &(start, owner))| (Span::between(start, end), owner))
+        self.by_end
+            .range(offset + 1..)
+            .map(|(&end, &(start, owner))| (Span::between(start, end), owner))
     }
 
     pub fn insert(&mut self, span: Span, owner: Owner) {
@@ -86,15 +92,21 @@ impl FreeRanges {
             self.unlink(before, owner);
         }
         if let Some(after) = after {
-            self.sizes(after, owner).remove(&(after.bytes, after.offset));
+            self.sizes(after, owner)
+                .remove(&(after.bytes, after.offset));
         }
-        self.link(Span::between(before.unwrap_or(span).offset, after.unwrap_or(span).end()), owner);
+        self.link(
+            Span::between(before.unwrap_or(span).offset, after.unwrap_or(span).end()),
+            owner,
+        );
     }
 
     /// Cuts `bytes` from the smallest single range that `lane` may use.
     pub fn take_best(&mut self, bytes: u64, zone: Zone, lane: Option<LaneId>) -> Option<u64> {
         let best = |lane| {
-            let &range = self.by_size[slot(lane)][zone as usize].range((bytes, 0)..).next()?;
+            let &range = self.by_size[slot(lane)][zone as usize]
+                .range((bytes, 0)..)
+                .next()?;
             Some((range, slot(lane)))
         };
         let own = lane.and_then(|_| best(lane));
@@ -105,7 +117,9 @@ impl FreeRanges {
             self.by_end.remove(&(offset + size));
         } else {
             sizes.insert((size - bytes, offset + bytes));
-            self.by_end.entry(offset + size).and_modify(|(start, _)| *start += bytes);
+            self.by_end
+                .entry(offset + size)
+                .and_modify(|(start, _)| *start += bytes);
         }
         Some(offset)
     }
@@ -114,7 +128,11 @@ impl FreeRanges {
     pub fn carve(&mut self, span: Span, mut taken: impl FnMut(Span, Owner)) {
         let mut offset = span.offset;
         while offset < span.end() {
-            let (range, owner) = self.from(offset).next().filter(|(range, _)| range.offset <= offset).expect("a carved span is free");
+            let (range, owner) = self
+                .from(offset)
+                .next()
+                .filter(|(range, _)| range.offset <= offset)
+                .expect("a carved span is free");
             let end = range.end().min(span.end());
             self.unlink(range, owner);
             self.link(Span::between(range.offset, offset), owner);
@@ -129,12 +147,23 @@ impl FreeRanges {
         // The small zone can hold a million crumbs. Only those that may cover a page, or lie where
         // the zone grows, are worth a look.
         let (smallest, top) = match zone {
-            Zone::Small => (GRANULE / 4, self.by_end.range(..self.layout.large_start).next_back()),
+            Zone::Small => (
+                GRANULE / 4,
+                self.by_end.range(..self.layout.large_start).next_back(),
+            ),
             Zone::Large => (0, None),
         };
-        let mut seeds: Vec<u64> = top.filter(|(_, (_, owner))| owner.admits(lane)).map(|(_, &(start, _))| start).into_iter().collect();
+        let mut seeds: Vec<u64> = top
+            .filter(|(_, (_, owner))| owner.admits(lane))
+            .map(|(_, &(start, _))| start)
+            .into_iter()
+            .collect();
         for slot in std::iter::once(0).chain(lane.map(|_| slot(lane))) {
-            seeds.extend(self.by_size[slot][zone as usize].range((smallest, 0)..).map(|&(_, offset)| offset));
+            seeds.extend(
+                self.by_size[slot][zone as usize]
+                    .range((smallest, 0)..)
+                    .map(|&(_, offset)| offset),
+            );
         }
         seeds.sort_unstable();
 
@@ -144,7 +173,11 @@ impl FreeRanges {
                 continue;
             }
             let (mut start, mut end) = (seed, seed);
-            while let Some(&(before, _)) = self.by_end.get(&start).filter(|(_, owner)| owner.admits(lane)) {
+            while let Some(&(before, _)) = self
+                .by_end
+                .get(&start)
+                .filter(|(_, owner)| owner.admits(lane))
+            {
                 start = before;
             }
             for (range, owner) in self.from(seed) {
@@ -160,7 +193,9 @@ impl FreeRanges {
 
     /// The ranges of at least `bytes` that are pending on `lane`, or with no lane those of anyone.
     pub fn of(&self, lane: Option<LaneId>, bytes: u64) -> impl Iterator<Item = Span> {
-        let sizes = self.by_size[slot(lane)].iter().flat_map(move |sizes| sizes.range((bytes, 0)..));
+        let sizes = self.by_size[slot(lane)]
+            .iter()
+            .flat_map(move |sizes| sizes.range((bytes, 0)..));
         sizes.map(|&(bytes, offset)| Span::new(offset, bytes))
     }
 

@@ -48,8 +48,6 @@ pub struct Request {
     pub bytes: u64,
     /// The lane that will use the block first. With none, all lanes may use it at once.
     pub lane: Option<LaneId>,
-    /// The caller's own note, handed back with the block.
-    pub tag: u8,
 }
 
 struct Lane {
@@ -70,11 +68,7 @@ pub struct Pool {
     now: Mark,
     /// The last mark whose context-wide fence has completed.
     fenced: Mark,
-    live_bytes: u64,
-    forwarded_bytes: u64,
-    peak_live_bytes: u64,
-    peak_held_bytes: u64,
-    allocations: u64,
+    usage: Usage,
 }
 
 impl Pool {
@@ -91,11 +85,7 @@ impl Pool {
             space: Space::new(layout),
             now: Mark::FIRST,
             fenced: Mark::NEVER,
-            live_bytes: 0,
-            forwarded_bytes: 0,
-            peak_live_bytes: 0,
-            peak_held_bytes: 0,
-            allocations: 0,
+            usage: Usage::default(),
         }
     }
 
@@ -107,7 +97,10 @@ impl Pool {
     /// Adds a lane.
     pub fn add_lane(&mut self) -> LaneId {
         let id = self.spare_lanes.pop().unwrap_or_else(|| {
-            self.lanes.push(Lane { recent: Default::default(), generation: self.now });
+            self.lanes.push(Lane {
+                recent: Default::default(),
+                generation: self.now,
+            });
             self.free.add_lane();
             LaneId(self.lanes.len() as u32 - 1)
         });
@@ -130,7 +123,9 @@ impl Pool {
     pub fn allocate(&mut self, request: Request) -> Option<u64> {
         let bytes = zone::round(request.bytes);
         let zone = Zone::for_size(bytes);
-        let same_size = request.lane.and_then(|lane| self.lanes[lane.index()].recent[zone as usize].pop(bytes));
+        let same_size = request
+            .lane
+            .and_then(|lane| self.lanes[lane.index()].recent[zone as usize].pop(bytes));
         let offset = match same_size {
             Some(offset) => offset,
             None => self.place(bytes, zone, request.lane)?,
@@ -144,7 +139,7 @@ impl Pool {
     #[inline]
     pub fn free(&mut self, offset: u64, lane: Option<LaneId>) -> Option<Block> {
         let block = self.live.remove(offset)?;
-        self.live_bytes -= block.bytes;
+        self.usage.remove(block.bytes, block.ordered);
         let span = Span::new(offset, zone::round(block.bytes));
         let zone = Zone::for_size(span.bytes);
         if !lane.is_some_and(|lane| self.lanes[lane.index()].recent[zone as usize].push(span)) {
@@ -160,10 +155,13 @@ impl Pool {
 
     #[inline]
     fn note_live(&mut self, offset: u64, request: Request) {
-        self.live.insert(Block { offset, bytes: request.bytes, tag: request.tag });
-        self.live_bytes += request.bytes;
-        self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
-        self.allocations += 1;
+        let ordered = request.lane.is_some();
+        self.live.insert(Block {
+            offset,
+            bytes: request.bytes,
+            ordered,
+        });
+        self.usage.add(request.bytes, ordered);
     }
 
     /// Best fit among the free ranges that `lane` may use.
@@ -181,7 +179,10 @@ impl Pool {
         }
         self.free.take_best(bytes, zone, lane).or_else(|| {
             let runs = self.free.runs(zone, lane);
-            let run = runs.iter().filter(|run| run.bytes >= bytes).min_by_key(|run| run.bytes)?;
+            let run = runs
+                .iter()
+                .filter(|run| run.bytes >= bytes)
+                .min_by_key(|run| run.bytes)?;
             self.free.carve(Span::new(run.offset, bytes), |_, _| ());
             Some(run.offset)
         })
@@ -210,7 +211,9 @@ impl Pool {
     }
 
     fn flush_lane(&mut self, lane: LaneId) {
-        Zone::BOTH.into_iter().for_each(|zone| self.flush(lane, zone));
+        Zone::BOTH
+            .into_iter()
+            .for_each(|zone| self.flush(lane, zone));
     }
 
     fn lane_ids(&self) -> impl Iterator<Item = LaneId> + use<> {
@@ -218,6 +221,8 @@ impl Pool {
     }
 
     fn owner(&self, lane: Option<LaneId>) -> Owner {
-        lane.map_or(Owner::Anyone, |lane| Owner::Lane(lane, self.lanes[lane.index()].generation))
+        lane.map_or(Owner::Anyone, |lane| {
+            Owner::Lane(lane, self.lanes[lane.index()].generation)
+        })
     }
 }

@@ -63,7 +63,11 @@ impl Plan {
 
     /// How much must be taken from the driver.
     pub fn new_bytes(&self) -> u64 {
-        self.slots.iter().filter(|slot| slot.from.is_none()).map(|slot| slot.to.bytes).sum()
+        self.slots
+            .iter()
+            .filter(|slot| slot.from.is_none())
+            .map(|slot| slot.to.bytes)
+            .sum()
     }
 }
 
@@ -80,14 +84,21 @@ fn page_size(bytes: u64) -> u64 {
 
 impl Pool {
     /// Plans for a request that [`Self::allocate`] has just refused, creating at most `budget_bytes`.
-    pub fn plan(&mut self, request: Request, growth: Growth, budget_bytes: u64) -> Result<Plan, NoPlan> {
+    pub fn plan(
+        &mut self,
+        request: Request,
+        growth: Growth,
+        budget_bytes: u64,
+    ) -> Result<Plan, NoPlan> {
         let bytes = zone::round(request.bytes);
         let zone = Zone::for_size(bytes);
         if let Some(lane) = request.lane {
             self.flush_lane(lane);
         }
         let runs = Zone::BOTH.map(|zone| self.free.runs(zone, request.lane));
-        let site = self.site(bytes, zone, &runs[zone as usize]).ok_or(NoPlan::NoAddresses)?;
+        let site = self
+            .site(bytes, zone, &runs[zone as usize])
+            .ok_or(NoPlan::NoAddresses)?;
 
         let mut missing = bytes - site.run.bytes;
         let mut pages: Vec<(u64, Option<u64>)> = Vec::new();
@@ -109,42 +120,78 @@ impl Pool {
 
         let added: u64 = pages.iter().map(|(bytes, _)| bytes).sum();
         let (window, block, mut offset) = if site.upwards {
-            (Span::new(site.run.offset, site.run.bytes + added), site.run.offset, site.run.end())
+            (
+                Span::new(site.run.offset, site.run.bytes + added),
+                site.run.offset,
+                site.run.end(),
+            )
         } else {
             pages.reverse();
             let start = site.run.offset - added;
-            (Span::between(start, site.run.end()), site.run.end() - bytes, start)
+            (
+                Span::between(start, site.run.end()),
+                site.run.end() - bytes,
+                start,
+            )
         };
         let mut set_aside = Vec::new();
-        self.free.carve(site.run, |span, owner| set_aside.push((span, owner)));
+        self.free
+            .carve(site.run, |span, owner| set_aside.push((span, owner)));
         let mut slots = Vec::with_capacity(pages.len());
         for (bytes, from) in pages {
             if let Some(from) = from {
-                self.free.carve(Span::new(from, bytes), |span, owner| set_aside.push((span, owner)));
+                self.free.carve(Span::new(from, bytes), |span, owner| {
+                    set_aside.push((span, owner))
+                });
             }
-            slots.push(Slot { to: Span::new(offset, bytes), from });
+            slots.push(Slot {
+                to: Span::new(offset, bytes),
+                from,
+            });
             offset += bytes;
         }
-        Ok(Plan { request, block: Span::new(block, bytes), window, slots, set_aside })
+        Ok(Plan {
+            request,
+            block: Span::new(block, bytes),
+            window,
+            slots,
+            set_aside,
+        })
     }
 
     /// The longest run that can be lengthened, else the lowest hole that is long enough.
     fn site(&self, bytes: u64, zone: Zone, runs: &[Span]) -> Option<Site> {
         // The last page may reach past the block by almost its own size.
         let room_needed = |run: Span| bytes - run.bytes + LARGEST_PAGE;
-        let lengthened = runs.iter().filter(|run| run.bytes < bytes).filter_map(|&run| {
-            let upwards = self.space.room_after(run.end()) >= room_needed(run);
-            (upwards || self.space.room_before(run.offset) >= room_needed(run)).then_some(Site { run, upwards })
-        });
+        let lengthened = runs
+            .iter()
+            .filter(|run| run.bytes < bytes)
+            .filter_map(|&run| {
+                let upwards = self.space.room_after(run.end()) >= room_needed(run);
+                (upwards || self.space.room_before(run.offset) >= room_needed(run))
+                    .then_some(Site { run, upwards })
+            });
         lengthened.max_by_key(|site| site.run.bytes).or_else(|| {
-            let hole = self.space.holes(zone).find(|hole| hole.bytes >= bytes + LARGEST_PAGE)?;
-            Some(Site { run: Span::new(hole.offset, 0), upwards: true })
+            let hole = self
+                .space
+                .holes(zone)
+                .find(|hole| hole.bytes >= bytes + LARGEST_PAGE)?;
+            Some(Site {
+                run: Span::new(hole.offset, 0),
+                upwards: true,
+            })
         })
     }
 
     /// Wholly free pages in the order in which they should move: out of the shortest runs first,
     /// which are of least use where they are.
-    fn donors(&self, zone: Zone, growth: Growth, runs: [Vec<Span>; 2], kept: Span) -> impl Iterator<Item = Span> {
+    fn donors(
+        &self,
+        zone: Zone,
+        growth: Growth,
+        runs: [Vec<Span>; 2],
+        kept: Span,
+    ) -> impl Iterator<Item = Span> {
         let [mut small, mut large] = runs;
         small.sort_by_key(|run| run.bytes);
         large.sort_by_key(|run| run.bytes);
@@ -152,7 +199,9 @@ impl Pool {
         match (growth, zone) {
             (Growth::Least, _) => {}
             // A large page among a few small blocks would be mostly stranded.
-            (Growth::Ample, Zone::Small) => largest_page = page_size(self.space.page_bytes(zone) / 4),
+            (Growth::Ample, Zone::Small) => {
+                largest_page = page_size(self.space.page_bytes(zone) / 4)
+            }
             // The small zone would soon want its few free pages back.
             (Growth::Ample, Zone::Large) => {
                 if small.iter().map(|run| run.bytes).sum::<u64>() < self.space.held_bytes() / 256 {
@@ -160,9 +209,14 @@ impl Pool {
                 }
             }
         }
-        let (own, other) = if zone == Zone::Small { (small, large) } else { (large, small) };
+        let (own, other) = if zone == Zone::Small {
+            (small, large)
+        } else {
+            (large, small)
+        };
         let runs = own.into_iter().chain(other).filter(move |&run| run != kept);
-        runs.flat_map(|run| self.space.pages_in(run)).filter(move |page| page.bytes <= largest_page)
+        runs.flat_map(|run| self.space.pages_in(run))
+            .filter(move |page| page.bytes <= largest_page)
     }
 
     /// The sizes of the pages to create for the `missing` part of a block of `bytes`.
@@ -171,13 +225,17 @@ impl Pool {
             return Vec::new();
         }
         let zone_bytes = self.space.page_bytes(Zone::for_size(bytes)) + missing;
-        let size = page_size((zone_bytes / PAGES_IN_ZONE).min((bytes / 2).max(zone_bytes / SHARED_PAGES_IN_ZONE)));
+        let size = page_size(
+            (zone_bytes / PAGES_IN_ZONE).min((bytes / 2).max(zone_bytes / SHARED_PAGES_IN_ZONE)),
+        );
         if bytes < size && growth == Growth::Ample {
             return vec![size];
         }
         // The last page ends with the block, so that freeing the block frees all these pages.
         let total = missing.next_multiple_of(GRANULE);
-        (0..total.div_ceil(size)).map(|page| size.min(total - page * size)).collect()
+        (0..total.div_ceil(size))
+            .map(|page| size.min(total - page * size))
+            .collect()
     }
 
     /// Every slot of the plan is mapped. Returns the offset of the block that was asked for.
@@ -194,13 +252,16 @@ impl Pool {
         self.live.cover(plan.window.end());
         // Work on the lane may still reach a moved page through its old address.
         let pending = plan.set_aside.iter().find_map(|(_, owner)| owner.lane());
-        for rest in [Span::between(plan.window.offset, plan.block.offset), Span::between(plan.block.end(), plan.window.end())] {
+        for rest in [
+            Span::between(plan.window.offset, plan.block.offset),
+            Span::between(plan.block.end(), plan.window.end()),
+        ] {
             if rest.bytes > 0 {
                 self.free.insert(rest, self.owner(pending));
             }
         }
-        self.note_held();
         self.note_live(plan.block.offset, plan.request);
+        self.note_held();
         plan.block.offset
     }
 

@@ -21,21 +21,29 @@ pub(crate) struct Recent {
 
 impl Default for Recent {
     fn default() -> Self {
-        Self { bins: std::array::from_fn(|_| Bin::default()), used: 0 }
+        Self {
+            bins: std::array::from_fn(|_| Bin::default()),
+            used: 0,
+        }
     }
 }
 
 /// Multiplying by the golden ratio spreads both neighbouring sizes and powers of two.
 #[inline]
 fn bin_of(bytes: u64) -> usize {
-    ((bytes / crate::ALIGNMENT).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (u64::BITS - BINS.ilog2())) as usize
+    ((bytes / crate::ALIGNMENT).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (u64::BITS - BINS.ilog2()))
+        as usize
 }
 
 impl Recent {
     #[inline]
     pub fn pop(&mut self, bytes: u64) -> Option<u64> {
         let bin = &mut self.bins[bin_of(bytes)];
-        if bin.bytes == bytes { bin.offsets.pop() } else { None }
+        if bin.bytes == bytes {
+            bin.offsets.pop()
+        } else {
+            None
+        }
     }
 
     /// Keeps `span`, unless its bin is full or holds another size.
@@ -58,7 +66,9 @@ impl Recent {
         if bin.bytes == span.bytes {
             leave(span);
         } else {
-            bin.offsets.drain(..).for_each(|offset| leave(Span::new(offset, bin.bytes)));
+            bin.offsets
+                .drain(..)
+                .for_each(|offset| leave(Span::new(offset, bin.bytes)));
             self.push(span);
         }
     }
@@ -66,13 +76,19 @@ impl Recent {
     pub fn drain(&mut self, mut leave: impl FnMut(Span)) {
         for index in set_bits(std::mem::take(&mut self.used)) {
             let bin = &mut self.bins[index];
-            bin.offsets.drain(..).for_each(|offset| leave(Span::new(offset, bin.bytes)));
+            bin.offsets
+                .drain(..)
+                .for_each(|offset| leave(Span::new(offset, bin.bytes)));
         }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Span> {
         let bins = set_bits(self.used).map(|index| &self.bins[index]);
-        bins.flat_map(|bin| bin.offsets.iter().map(|&offset| Span::new(offset, bin.bytes)))
+        bins.flat_map(|bin| {
+            bin.offsets
+                .iter()
+                .map(|&offset| Span::new(offset, bin.bytes))
+        })
     }
 }
 

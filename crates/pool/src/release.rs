@@ -8,7 +8,9 @@ use crate::{Mark, Pool};
 impl Pool {
     /// The old addresses of moved pages that may be unmapped now.
     pub fn unmappable(&self) -> impl Iterator<Item = Span> {
-        self.space.retired().filter(|&span| self.space.used_at(span) <= self.fenced)
+        self.space
+            .retired()
+            .filter(|&span| self.space.used_at(span) <= self.fenced)
     }
 
     /// Whether any moved page's old address is still mapped.
@@ -23,7 +25,10 @@ impl Pool {
 
     /// Whether some page might be wholly free, now or after a fence. It errs towards yes.
     pub fn may_release(&self) -> bool {
-        self.free.of(None, GRANULE).any(|range| self.space.pages_in(range).next().is_some()) || self.lane_ids().any(|lane| self.has_pending(lane))
+        self.free
+            .of(None, GRANULE)
+            .any(|range| self.space.pages_in(range).next().is_some())
+            || self.has_pending_besides(None)
     }
 
     /// Sets aside at most `count` wholly free pages that nobody has used since `unused_since`. Each
@@ -31,8 +36,14 @@ impl Pool {
     pub fn take_idle_pages(&mut self, unused_since: Mark, count: usize) -> Vec<Span> {
         let cutoff = unused_since.min(self.fenced);
         // From the top down, since blocks are placed from the bottom up.
-        let free_pages = self.free.of(None, GRANULE).flat_map(|range| self.space.pages_in(range).rev());
-        let pages: Vec<Span> = free_pages.filter(|&page| self.space.used_at(page) <= cutoff).take(count).collect();
+        let free_pages = self
+            .free
+            .of(None, GRANULE)
+            .flat_map(|range| self.space.pages_in(range).rev());
+        let pages: Vec<Span> = free_pages
+            .filter(|&page| self.space.used_at(page) <= cutoff)
+            .take(count)
+            .collect();
         for &page in &pages {
             self.free.carve(page, |_, _| ());
         }
@@ -43,6 +54,7 @@ impl Pool {
     pub fn released(&mut self, page: Span) {
         self.space.remove_page(page);
         self.space.vacate(page);
+        self.note_held();
     }
 
     /// A page that was set aside stays.

@@ -28,7 +28,11 @@ impl Space {
             layout,
             pages: BTreeMap::new(),
             retired: BTreeMap::new(),
-            holes: Zone::BOTH.map(|zone| layout.span(zone)).into_iter().map(|all| (all.offset, all.bytes)).collect(),
+            holes: Zone::BOTH
+                .map(|zone| layout.span(zone))
+                .into_iter()
+                .map(|all| (all.offset, all.bytes))
+                .collect(),
             used_at: Default::default(),
             page_bytes: [0; 2],
         }
@@ -52,7 +56,10 @@ impl Space {
 
     /// The pages that lie wholly inside `range`.
     pub fn pages_in(&self, range: Span) -> impl DoubleEndedIterator<Item = Span> {
-        self.pages.range(range.offset..range.end()).map(span).filter(move |page| page.end() <= range.end())
+        self.pages
+            .range(range.offset..range.end())
+            .map(span)
+            .filter(move |page| page.end() <= range.end())
     }
 
     pub fn holes(&self, zone: Zone) -> impl Iterator<Item = Span> {
@@ -65,13 +72,21 @@ impl Space {
     }
 
     pub fn room_before(&self, offset: u64) -> u64 {
-        self.holes.range(..offset).next_back().map(span).filter(|hole| hole.end() == offset).map_or(0, |hole| hole.bytes)
+        self.holes
+            .range(..offset)
+            .next_back()
+            .map(span)
+            .filter(|hole| hole.end() == offset)
+            .map_or(0, |hole| hole.bytes)
     }
 
     fn granules(&self, range: Span) -> (usize, std::ops::Range<usize>) {
         let zone = self.layout.zone_at(range.offset);
         let start = range.offset - self.layout.span(zone).offset;
-        (zone as usize, (start / GRANULE) as usize..(start + range.bytes).div_ceil(GRANULE) as usize)
+        (
+            zone as usize,
+            (start / GRANULE) as usize..(start + range.bytes).div_ceil(GRANULE) as usize,
+        )
     }
 
     pub fn touch(&mut self, range: Span, now: Mark) {
@@ -81,14 +96,26 @@ impl Space {
 
     pub fn used_at(&self, range: Span) -> Mark {
         let (zone, granules) = self.granules(range);
-        self.used_at[zone][granules].iter().copied().max().unwrap_or(Mark::NEVER)
+        self.used_at[zone][granules]
+            .iter()
+            .copied()
+            .max()
+            .unwrap_or(Mark::NEVER)
     }
 
     /// Notes that `range`, which was in a hole, is mapped.
     pub fn fill(&mut self, range: Span, now: Mark) {
-        let hole = self.holes.range(..=range.offset).next_back().map(span).expect("a mapped range was in a hole");
+        let hole = self
+            .holes
+            .range(..=range.offset)
+            .next_back()
+            .map(span)
+            .expect("a mapped range was in a hole");
         self.holes.remove(&hole.offset);
-        for rest in [Span::between(hole.offset, range.offset), Span::between(range.end(), hole.end())] {
+        for rest in [
+            Span::between(hole.offset, range.offset),
+            Span::between(range.end(), hole.end()),
+        ] {
             if rest.bytes > 0 {
                 self.holes.insert(rest.offset, rest.bytes);
             }
@@ -104,7 +131,8 @@ impl Space {
         self.retired.remove(&range.offset);
         let before = self.room_before(range.offset);
         let after = self.holes.remove(&range.end()).unwrap_or(0);
-        self.holes.insert(range.offset - before, before + range.bytes + after);
+        self.holes
+            .insert(range.offset - before, before + range.bytes + after);
     }
 
     pub fn add_page(&mut self, page: Span) {

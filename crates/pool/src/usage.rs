@@ -4,7 +4,7 @@ use crate::Pool;
 use crate::free::Owner;
 use crate::zone::Span;
 
-/// The figures that cost nothing to read. All of them include forwarded memory.
+/// The figures that cost nothing to read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     /// Allocated and not yet freed, as asked for.
@@ -19,24 +19,63 @@ pub struct Usage {
     pub peak_held_bytes: u64,
     /// How many blocks were ever allocated or forwarded.
     pub allocations: u64,
+    /// The live bytes that were asked for on a lane.
+    pub ordered_bytes: u64,
+    /// Their peak since [`Pool::restart_ordered_peak`].
+    pub peak_ordered_bytes: u64,
+    /// The peak of [`Self::reserved_bytes`] since [`Pool::restart_reserved_peak`].
+    pub peak_reserved_bytes: u64,
+}
+
+impl Usage {
+    /// What is held for requests on lanes: everything but the other live blocks.
+    pub fn reserved_bytes(&self) -> u64 {
+        self.held_bytes - (self.live_bytes - self.ordered_bytes)
+    }
+
+    #[inline]
+    pub(crate) fn add(&mut self, bytes: u64, ordered: bool) {
+        self.live_bytes += bytes;
+        self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
+        self.allocations += 1;
+        if ordered {
+            self.ordered_bytes += bytes;
+            self.peak_ordered_bytes = self.peak_ordered_bytes.max(self.ordered_bytes);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn remove(&mut self, bytes: u64, ordered: bool) {
+        self.live_bytes -= bytes;
+        if ordered {
+            self.ordered_bytes -= bytes;
+        }
+    }
 }
 
 impl Pool {
     /// The running figures.
     pub fn usage(&self) -> Usage {
-        Usage {
-            live_bytes: self.live_bytes,
-            held_bytes: self.space.held_bytes() + self.forwarded_bytes,
-            forwarded_bytes: self.forwarded_bytes,
-            peak_live_bytes: self.peak_live_bytes,
-            peak_held_bytes: self.peak_held_bytes,
-            allocations: self.allocations,
-        }
+        self.usage
+    }
+
+    /// Lowers `peak_ordered_bytes` to the present figure.
+    pub fn restart_ordered_peak(&mut self) {
+        self.usage.peak_ordered_bytes = self.usage.ordered_bytes;
+    }
+
+    /// Lowers `peak_reserved_bytes` to the present figure.
+    pub fn restart_reserved_peak(&mut self) {
+        self.usage.peak_reserved_bytes = self.usage.reserved_bytes();
     }
 
     /// Freed, but the GPU may still be using it.
     pub fn pending_bytes(&self) -> u64 {
-        let recent = self.lanes.iter().flat_map(|lane| &lane.recent).flat_map(|recent| recent.iter());
+        let recent = self
+            .lanes
+            .iter()
+            .flat_map(|lane| &lane.recent)
+            .flat_map(|recent| recent.iter());
         let merged = self.lane_ids().flat_map(|lane| self.free.of(Some(lane), 0));
         recent.chain(merged).map(|span| span.bytes).sum()
     }
@@ -44,7 +83,10 @@ impl Pool {
     /// Free for anyone, on pages that no live block pins.
     pub fn cached_bytes(&mut self) -> u64 {
         self.lane_ids().for_each(|lane| self.flush_lane(lane));
-        self.space.pages().filter_map(|page| self.settled_bytes_if_free(page)).sum()
+        self.space
+            .pages()
+            .filter_map(|page| self.settled_bytes_if_free(page))
+            .sum()
     }
 
     fn settled_bytes_if_free(&self, page: Span) -> Option<u64> {
@@ -63,20 +105,22 @@ impl Pool {
 
     /// Counts memory that the driver serves itself, so that the peaks are those of the sum.
     pub fn add_forwarded(&mut self, bytes: u64) {
-        self.forwarded_bytes += bytes;
-        self.live_bytes += bytes;
-        self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
-        self.allocations += 1;
+        self.usage.forwarded_bytes += bytes;
+        self.usage.add(bytes, false);
         self.note_held();
     }
 
     /// Undoes [`Self::add_forwarded`].
     pub fn remove_forwarded(&mut self, bytes: u64) {
-        self.forwarded_bytes -= bytes;
-        self.live_bytes -= bytes;
+        self.usage.forwarded_bytes -= bytes;
+        self.usage.remove(bytes, false);
+        self.note_held();
     }
 
     pub(crate) fn note_held(&mut self) {
-        self.peak_held_bytes = self.peak_held_bytes.max(self.usage().held_bytes);
+        let usage = &mut self.usage;
+        usage.held_bytes = self.space.held_bytes() + usage.forwarded_bytes;
+        usage.peak_held_bytes = usage.peak_held_bytes.max(usage.held_bytes);
+        usage.peak_reserved_bytes = usage.peak_reserved_bytes.max(usage.reserved_bytes());
     }
 }

@@ -51,7 +51,11 @@ impl Zone {
 
     #[inline]
     pub fn for_size(rounded_bytes: u64) -> Self {
-        if rounded_bytes < LARGE { Self::Small } else { Self::Large }
+        if rounded_bytes < LARGE {
+            Self::Small
+        } else {
+            Self::Large
+        }
     }
 }
 
@@ -66,12 +70,19 @@ impl Layout {
     pub fn new(address_bytes: u64) -> Self {
         assert!((8 * GRANULE..=1 << ADDRESS_BITS).contains(&address_bytes));
         let granules = address_bytes / GRANULE;
-        Self { large_start: granules / 4 * GRANULE, end: granules * GRANULE }
+        Self {
+            large_start: granules / 4 * GRANULE,
+            end: granules * GRANULE,
+        }
     }
 
     #[inline]
     pub fn zone_at(self, offset: u64) -> Zone {
-        if offset < self.large_start { Zone::Small } else { Zone::Large }
+        if offset < self.large_start {
+            Zone::Small
+        } else {
+            Zone::Large
+        }
     }
 
     /// One granule between the zones is never mapped, so no free range crosses from one to the other.

@@ -1,1 +1,17 @@
-//! libebbtide.so: the C ABI and the driver hooks.
+//! `libebbtide.so`: the C ABI, and the hooks that put the pool under an unchanged program. It holds
+//! the only copy of a process's state. Loading it starts no thread and touches no GPU.
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("libebbtide.so supports Linux on x86-64 only");
+
+mod abi;
+mod alloc;
+mod direct;
+mod hooks;
+mod jax;
+mod lifecycle;
+mod pools;
+mod queries;
+mod resolve;
+mod room;
+mod state;

@@ -1,0 +1,57 @@
+//! Whose pool a manager draws on.
+
+use std::sync::Arc;
+
+use ebbtide_cuda::Stream;
+use ebbtide_manager::{Engine, TRIM_PATIENCE};
+
+use crate::preloaded::Preloaded;
+use crate::{Error, Stats};
+
+pub(crate) enum Backend {
+    Own(Arc<Engine>),
+    /// The process's one pool, so that nothing is cached or counted twice.
+    Preloaded(Preloaded),
+}
+
+impl Backend {
+    /// `stream` must be on the manager's card.
+    pub fn allocate(&self, bytes: u64, stream: Stream) -> Result<u64, Error> {
+        match self {
+            Self::Own(engine) => engine.allocate(None, bytes, stream).map_err(Error::engine),
+            Self::Preloaded(library) => library.allocate(bytes, stream),
+        }
+    }
+
+    pub fn free(&self, address: u64, stream: Stream) -> Result<(), Error> {
+        match self {
+            Self::Own(engine) => engine
+                .free(address, stream)
+                .map(drop)
+                .map_err(Error::engine),
+            Self::Preloaded(library) => library.free(address, stream),
+        }
+    }
+
+    pub fn trim(&self) -> Result<u64, Error> {
+        match self {
+            Self::Own(engine) => engine.trim(None, TRIM_PATIENCE).map_err(Error::engine),
+            Self::Preloaded(library) => library.trim(),
+        }
+    }
+
+    pub fn stats(&self, card: usize) -> Result<Stats, Error> {
+        match self {
+            Self::Own(engine) => engine.stats(card).map_err(Error::engine),
+            Self::Preloaded(library) => library.stats(card),
+        }
+    }
+}
+
+impl Drop for Backend {
+    fn drop(&mut self) {
+        if let Self::Own(engine) = self {
+            engine.close();
+        }
+    }
+}

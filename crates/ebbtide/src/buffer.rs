@@ -1,0 +1,157 @@
+//! Typed device memory that frees itself.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use crate::{Error, Pod, Stream};
+
+/// `len` elements on the card, used in the order of one [`Stream`].
+///
+/// Dropping it frees it in that order and does not wait: work already queued on the stream may go
+/// on using it. One that is dropped while its stream is being captured stays allocated, since the
+/// graph may use it at any later time.
+pub struct Buffer<T> {
+    /// Zero if the buffer takes no memory.
+    address: u64,
+    len: usize,
+    stream: Stream,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> Buffer<T> {
+    pub(crate) fn new(stream: &Stream, len: usize) -> Result<Self, Error> {
+        const {
+            assert!(
+                align_of::<T>() <= 256,
+                "device memory is aligned to 256 bytes"
+            )
+        };
+        let address = match len.checked_mul(size_of::<T>()) {
+            None => {
+                return Err(Error::OutOfMemory(format!(
+                    "out of memory: {len} elements of {} bytes are more than 2^64 bytes",
+                    size_of::<T>()
+                )));
+            }
+            Some(0) => 0,
+            Some(bytes) => {
+                let _entered = stream.enter_if_default()?;
+                stream
+                    .manager()
+                    .backend()
+                    .allocate(bytes as u64, stream.handle())?
+            }
+        };
+        Ok(Self {
+            address,
+            len,
+            stream: stream.clone(),
+            element: PhantomData,
+        })
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The `CUdeviceptr`, for work queued on [`Self::stream`]. It is 0 if the buffer is empty.
+    pub fn device_ptr(&self) -> u64 {
+        self.address
+    }
+
+    /// The stream that orders its use and its free.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// Hands the buffer to another stream of the same manager, whose later work waits for what is
+    /// queued on the old one. The host does not wait.
+    pub fn move_to(&mut self, stream: &Stream) -> Result<(), Error> {
+        if !stream.manager().is(self.stream.manager()) {
+            return Err(Error::InvalidArgument(
+                "the stream belongs to another manager than the buffer".into(),
+            ));
+        }
+        if stream.handle() != self.stream.handle() {
+            self.stream.precede(stream)?;
+        }
+        self.stream = stream.clone();
+        Ok(())
+    }
+
+    /// Overwrites it with `values`, which must be as many, and waits for the stream.
+    pub fn copy_from(&mut self, values: &[T]) -> Result<(), Error> {
+        if values.len() != self.len {
+            return Err(Error::InvalidArgument(format!(
+                "cannot copy {} elements into a buffer of {}",
+                values.len(),
+                self.len
+            )));
+        }
+        // SAFETY: the block is ours, on this stream, and as long as the slice.
+        self.transfer(|driver, stream| unsafe {
+            driver.upload(self.address, bytemuck::cast_slice(values), stream)
+        })
+    }
+
+    /// Waits for the stream, and copies the elements to the host.
+    pub fn to_vec(&self) -> Result<Vec<T>, Error> {
+        let mut values = vec![T::zeroed(); self.len];
+        // SAFETY: as in `copy_from`.
+        self.transfer(|driver, stream| unsafe {
+            driver.download(bytemuck::cast_slice_mut(&mut values), self.address, stream)
+        })?;
+        Ok(values)
+    }
+
+    pub(crate) fn zero(&mut self) -> Result<(), Error> {
+        // SAFETY: the block is ours, on this stream, and of this size.
+        self.transfer(|driver, stream| unsafe {
+            driver.zero(self.address, self.len * size_of::<T>(), stream)
+        })
+    }
+
+    fn transfer(
+        &self,
+        queue: impl FnOnce(
+            &ebbtide_cuda::Driver,
+            ebbtide_cuda::Stream,
+        ) -> Result<(), ebbtide_cuda::Error>,
+    ) -> Result<(), Error> {
+        if self.address == 0 {
+            return Ok(());
+        }
+        let _entered = self.stream.manager().enter()?;
+        queue(self.stream.manager().driver(), self.stream.handle()).map_err(Error::driver)
+    }
+}
+
+impl<T> Drop for Buffer<T> {
+    fn drop(&mut self) {
+        if self.address != 0
+            && let Ok(_entered) = self.stream.enter_if_default()
+        {
+            // A free fails only in a capture, a fork or a faulted context, where leaking is right.
+            let _ = self
+                .stream
+                .manager()
+                .backend()
+                .free(self.address, self.stream.handle());
+        }
+    }
+}
+
+impl<T> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer")
+            .field("device_ptr", &format_args!("{:#x}", self.address))
+            .field("len", &self.len)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,192 @@
+//! A card's manager.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use ebbtide_cuda::sys::CUdevice;
+use ebbtide_cuda::{Context, Driver, Entered};
+use ebbtide_manager::{Engine, Options, Sight};
+
+use crate::backend::Backend;
+use crate::preloaded::Preloaded;
+use crate::{Error, Stats, Stream};
+
+/// The pool of one card, in its primary context: the one that the CUDA runtime and cudarc use.
+///
+/// Clones share the pool. It ends, and gives all its memory back, with the last clone, stream or
+/// buffer. Under `ebbtide run` it is the process's one pool, which the other libraries draw on too.
+#[derive(Clone)]
+pub struct Manager(Arc<Inner>);
+
+struct Inner {
+    // First, so that it is dropped while the context still lives.
+    backend: Backend,
+    primary: Primary,
+}
+
+struct Primary {
+    driver: &'static Driver,
+    card: usize,
+    context: Context,
+}
+
+impl Drop for Primary {
+    fn drop(&mut self) {
+        let _ = self.driver.release_primary(self.card as CUdevice);
+    }
+}
+
+/// Options for a [`Manager`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    card: usize,
+    keep: Option<Duration>,
+    limit_bytes: Option<u64>,
+}
+
+impl Builder {
+    /// Gives free pages back from a background thread, once the GPU has been idle and nothing has
+    /// been allocated for this long. Under `ebbtide run`, `--keep` decides instead.
+    ///
+    /// It is off by default because, outside `ebbtide run`, the thread cannot see a graph capture
+    /// begin, and its fence would invalidate one.
+    pub fn keep(self, keep: Duration) -> Self {
+        // Longer than any program runs, and short enough to multiply.
+        Self {
+            keep: Some(keep.min(Duration::from_secs(u32::MAX.into()))),
+            ..self
+        }
+    }
+
+    /// The most that this manager may hold. It then has a pool of its own, even under `ebbtide run`.
+    pub fn limit(self, bytes: u64) -> Self {
+        Self {
+            limit_bytes: Some(bytes),
+            ..self
+        }
+    }
+
+    /// Opens the card.
+    pub fn build(self) -> Result<Manager, Error> {
+        let (driver, card) = (driver()?, self.card);
+        let count = driver.device_count().map_err(Error::driver)?;
+        if card >= count {
+            return Err(Error::engine(ebbtide_manager::Error::NoSuchCard {
+                card,
+                count,
+            }));
+        }
+        let context = driver
+            .retain_primary(card as CUdevice)
+            .map_err(Error::driver)?;
+        let primary = Primary {
+            driver,
+            card,
+            context,
+        };
+        let backend = match Preloaded::find().filter(|_| self.limit_bytes.is_none()) {
+            Some(library) => Backend::Preloaded(library),
+            None => Backend::Own(Engine::new(
+                driver,
+                Options {
+                    sight: Sight::Blind,
+                    keep: self.keep,
+                    limit_bytes: self.limit_bytes,
+                },
+            )),
+        };
+        backend.stats(card)?;
+        Ok(Manager(Arc::new(Inner { backend, primary })))
+    }
+}
+
+fn driver() -> Result<&'static Driver, Error> {
+    static DRIVER: OnceLock<Driver> = OnceLock::new();
+    if DRIVER.get().is_none() {
+        let driver = Driver::load().map_err(|error| Error::NoDriver(error.to_string()))?;
+        driver
+            .init()
+            .map_err(|error| Error::NoDriver(format!("no usable GPU: {error}")))?;
+        let _ = DRIVER.set(driver);
+    }
+    Ok(DRIVER.wait())
+}
+
+impl Manager {
+    /// Opens the card with this CUDA ordinal, with no limit and no background thread.
+    pub fn new(card: usize) -> Result<Self, Error> {
+        Self::builder(card).build()
+    }
+
+    /// Starts on a manager with options.
+    pub fn builder(card: usize) -> Builder {
+        Builder {
+            card,
+            keep: None,
+            limit_bytes: None,
+        }
+    }
+
+    /// Creates a stream, from which buffers are allocated. It does not synchronise with the legacy
+    /// default stream.
+    pub fn stream(&self) -> Result<Stream, Error> {
+        Stream::create(self)
+    }
+
+    /// Allocates on a `CUstream` that another library owns. Null is the legacy default stream.
+    ///
+    /// # Safety
+    /// `raw` must be null or a stream, and must outlive the result, its clones and its buffers.
+    pub unsafe fn borrow_stream(&self, raw: *mut c_void) -> Result<Stream, Error> {
+        // SAFETY: the caller's promise.
+        Stream::borrow(self, unsafe {
+            ebbtide_cuda::Stream::from_raw(raw, ebbtide_cuda::Stream::LEGACY)
+        })
+    }
+
+    /// The card's account. In a fork, which has no memory on the card, it is all zeros.
+    pub fn stats(&self) -> Stats {
+        self.0
+            .backend
+            .stats(self.0.primary.card)
+            .unwrap_or_default()
+    }
+
+    /// Gives every free page back to the driver, after waiting at most five seconds for the GPU to
+    /// finish with them, and returns how many bytes that was. Outside `ebbtide run`, do not call it
+    /// during a graph capture.
+    pub fn trim(&self) -> Result<u64, Error> {
+        self.0.backend.trim()
+    }
+
+    pub(crate) fn backend(&self) -> &Backend {
+        &self.0.backend
+    }
+
+    pub(crate) fn driver(&self) -> &'static Driver {
+        self.0.primary.driver
+    }
+
+    pub(crate) fn context(&self) -> Context {
+        self.0.primary.context
+    }
+
+    pub(crate) fn enter(&self) -> Result<Entered<'static>, Error> {
+        self.driver().enter(self.context()).map_err(Error::driver)
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl fmt::Debug for Manager {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Manager")
+            .field("card", &self.0.primary.card)
+            .finish_non_exhaustive()
+    }
+}

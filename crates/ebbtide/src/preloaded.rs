@@ -1,0 +1,84 @@
+//! The C ABI of `libebbtide.so`, where the program runs under it.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+
+use ebbtide_cuda::Stream;
+
+use crate::{Error, Stats};
+
+/// The functions of `ebbtide.h`.
+pub(crate) struct Preloaded {
+    alloc: unsafe extern "C" fn(*mut u64, usize, *mut c_void) -> i32,
+    free: unsafe extern "C" fn(u64, *mut c_void) -> i32,
+    trim: unsafe extern "C" fn(*mut u64) -> i32,
+    get_stats: unsafe extern "C" fn(c_int, *mut Stats, usize) -> i32,
+    last_error: unsafe extern "C" fn() -> *const c_char,
+}
+
+/// # Safety
+/// `F` must be the type of the function called `name`.
+unsafe fn find<F>(name: &CStr) -> Option<F> {
+    // SAFETY: the name is a C string, and the caller vouches for the type.
+    unsafe {
+        let address = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+        (!address.is_null()).then(|| std::mem::transmute_copy(&address))
+    }
+}
+
+impl Preloaded {
+    pub fn find() -> Option<Self> {
+        // SAFETY: the fields have the header's signatures, and that library is never unloaded.
+        unsafe {
+            Some(Self {
+                alloc: find(c"ebbtide_alloc")?,
+                free: find(c"ebbtide_free")?,
+                trim: find(c"ebbtide_trim")?,
+                get_stats: find(c"ebbtide_get_stats")?,
+                last_error: find(c"ebbtide_last_error")?,
+            })
+        }
+    }
+
+    fn checked(&self, status: i32) -> Result<(), Error> {
+        let kind = match status {
+            0 => return Ok(()),
+            1 => Error::OutOfMemory,
+            2 => Error::InvalidArgument,
+            3 => Error::NoDriver,
+            5 => Error::Unavailable,
+            _ => Error::Driver,
+        };
+        // SAFETY: the message is a C string, valid until this thread's next failure.
+        Err(kind(
+            unsafe { CStr::from_ptr((self.last_error)()) }
+                .to_string_lossy()
+                .into_owned(),
+        ))
+    }
+
+    pub fn allocate(&self, bytes: u64, stream: Stream) -> Result<u64, Error> {
+        let mut address = 0;
+        // SAFETY: the output is a local, and the stream is alive.
+        self.checked(unsafe { (self.alloc)(&mut address, bytes as usize, stream.as_raw()) })?;
+        Ok(address)
+    }
+
+    pub fn free(&self, address: u64, stream: Stream) -> Result<(), Error> {
+        // SAFETY: the stream is alive, and the library checks the address.
+        self.checked(unsafe { (self.free)(address, stream.as_raw()) })
+    }
+
+    pub fn trim(&self) -> Result<u64, Error> {
+        let mut released_bytes = 0;
+        // SAFETY: the output is a local.
+        self.checked(unsafe { (self.trim)(&mut released_bytes) })?;
+        Ok(released_bytes)
+    }
+
+    pub fn stats(&self, card: usize) -> Result<Stats, Error> {
+        let mut stats = Stats::default();
+        // SAFETY: the output is a local of the size given, and holds only integers.
+        self.checked(unsafe { (self.get_stats)(card as c_int, &mut stats, size_of::<Stats>()) })?;
+        Ok(stats)
+    }
+}

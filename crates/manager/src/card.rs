@@ -1,0 +1,133 @@
+//! One card's pool, and what surrounds it.
+
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
+
+use ebbtide_cuda::sys::{self, CUdevice};
+use ebbtide_cuda::{Driver, Reservation};
+use ebbtide_pool::{GRANULE, LaneId, Pool, Request};
+use parking_lot::Mutex;
+
+use crate::Error;
+use crate::lane::Lane;
+use crate::lanes::Lanes;
+use crate::pager::Pager;
+use crate::round::Round;
+
+pub(crate) struct State {
+    pub pool: Pool,
+    pub lanes: Lanes,
+    /// This card and its peers. It changes only under the pager's lock.
+    pub devices_with_access: Vec<CUdevice>,
+}
+
+pub(crate) struct Card {
+    pub driver: &'static Driver,
+    pub device: CUdevice,
+    pub total_bytes: u64,
+    pub limit_bytes: Option<u64>,
+    pub state: Mutex<State>,
+    /// The lane of frees that no stream orders. Only a round settles it.
+    pub unordered: LaneId,
+    pub round: Mutex<Round>,
+    pub pager: Mutex<Pager>,
+    /// Reserved at the first pooled request: a program that is only counted loses no addresses.
+    pub range: OnceLock<Reservation>,
+    /// Calls that create, map, give access to, unmap or release a page.
+    pub driver_calls: AtomicU64,
+    /// A trim gave up waiting for the GPU, and the background thread is to finish it.
+    pub trim_owed: AtomicBool,
+    can_map: bool,
+}
+
+/// Addresses cost nothing, and a moved page's old one stays in use until the GPU catches up.
+fn address_bytes(total_bytes: u64) -> u64 {
+    (total_bytes.next_multiple_of(GRANULE) * 8).clamp(64 << 30, 8 << 40)
+}
+
+impl Card {
+    pub fn new(
+        driver: &'static Driver,
+        device: CUdevice,
+        limit_bytes: Option<u64>,
+    ) -> Result<Self, Error> {
+        let total_bytes = driver.total_bytes(device)?;
+        let can_map = driver.device_has(
+            device,
+            sys::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+        )? && GRANULE.is_multiple_of(driver.granularity(device)?);
+        let rdma = driver.device_has(
+            device,
+            sys::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+        )?;
+        let mut pool = Pool::new(address_bytes(total_bytes));
+        Ok(Self {
+            driver,
+            device,
+            total_bytes,
+            limit_bytes,
+            unordered: pool.add_lane(),
+            state: Mutex::new(State {
+                pool,
+                lanes: Lanes::default(),
+                devices_with_access: vec![device],
+            }),
+            round: Mutex::default(),
+            pager: Mutex::new(Pager::new(rdma)),
+            range: OnceLock::new(),
+            driver_calls: AtomicU64::new(0),
+            trim_owed: AtomicBool::new(false),
+            can_map,
+        })
+    }
+
+    pub fn index(&self) -> usize {
+        self.device as usize
+    }
+
+    pub fn with_pool<T>(&self, action: impl FnOnce(&mut Pool) -> T) -> T {
+        action(&mut self.state.lock().pool)
+    }
+
+    /// The driver's figure, if the current context is on this card.
+    pub fn free_bytes(&self) -> Option<u64> {
+        (self.driver.current_device() == Ok(self.device))
+            .then(|| self.driver.free_bytes().ok())
+            .flatten()
+    }
+
+    pub fn reserve(&self) -> Result<&Reservation, Error> {
+        if let Some(range) = self.range.get() {
+            return Ok(range);
+        }
+        if !self.can_map {
+            return Err(Error::Unsupported(self.index()));
+        }
+        let range = Reservation::new(self.driver, address_bytes(self.total_bytes))?;
+        Ok(self.range.get_or_init(|| range))
+    }
+
+    pub fn place(&self, request: Request) -> Option<u64> {
+        self.with_pool(|pool| pool.allocate(request))
+    }
+
+    /// The lanes that have something pending, other than `own`.
+    pub fn pending_lanes(&self, own: Option<LaneId>) -> Vec<Arc<Lane>> {
+        let state = self.state.lock();
+        state
+            .lanes
+            .all()
+            .filter(|lane| Some(lane.id) != own && state.pool.has_pending(lane.id))
+            .cloned()
+            .collect()
+    }
+
+    /// The pass keeps the lanes' contexts alive while their events are destroyed.
+    pub fn sweep_lanes(&self, _pass: &crate::gate::Pass<'_>) {
+        let swept = {
+            let state = &mut *self.state.lock();
+            state.lanes.sweep(&mut state.pool)
+        };
+        drop(swept);
+    }
+}

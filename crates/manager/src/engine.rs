@@ -1,0 +1,369 @@
+//! Allocating and freeing, on any card of the process.
+
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use ebbtide_cuda::sys::CUdevice;
+use ebbtide_cuda::{Context, Driver, Event, Stream};
+use ebbtide_pool::{LaneId, Request};
+
+use crate::card::Card;
+use crate::contexts::Contexts;
+use crate::gate::{Gate, Pass};
+use crate::giveback::Background;
+use crate::lane::Lane;
+use crate::lanes::{SLOTS, StreamKey};
+use crate::{Error, process};
+
+/// How many cards one process can have pools on.
+pub const MAX_CARDS: usize = 64;
+
+/// What the engine is told of the program's own driver calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sight {
+    /// Hooks report each capture, and the end of each stream and context.
+    Hooked,
+    /// Nothing. Each call then asks the driver about its stream, and each free records an event.
+    Blind,
+}
+
+/// How an engine behaves.
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// What it is told.
+    pub sight: Sight,
+    /// How long a quiet process keeps its free pages. With none, there is no background thread.
+    pub keep: Option<Duration>,
+    /// The most that each card's pool may hold.
+    pub limit_bytes: Option<u64>,
+}
+
+/// A pooled block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Block {
+    /// Its card's ordinal.
+    pub card: usize,
+    /// Where it starts.
+    pub address: u64,
+    /// The size that was asked for.
+    pub bytes: u64,
+    /// Whether it was allocated on a stream.
+    pub ordered: bool,
+}
+
+/// The pools of one process.
+pub struct Engine {
+    pub(crate) driver: &'static Driver,
+    pub(crate) options: Options,
+    pub(crate) gate: Gate,
+    pub(crate) contexts: Contexts,
+    pub(crate) background: Background,
+    pub(crate) this: Weak<Self>,
+    cards: [OnceLock<Box<Card>>; MAX_CARDS],
+    /// One more than the highest ordinal in use.
+    card_count: AtomicUsize,
+    /// A guess at each stream's card. The card's own table has the last word.
+    homes: [AtomicU8; SLOTS],
+}
+
+impl Engine {
+    /// Makes no driver call, and starts no thread.
+    pub fn new(driver: &'static Driver, options: Options) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            driver,
+            options,
+            gate: Gate::default(),
+            contexts: Contexts::default(),
+            background: Background::default(),
+            this: this.clone(),
+            cards: std::array::from_fn(|_| OnceLock::new()),
+            card_count: AtomicUsize::new(0),
+            homes: std::array::from_fn(|_| AtomicU8::new(0)),
+        })
+    }
+
+    /// The driver that it calls.
+    #[inline]
+    pub fn driver(&self) -> &'static Driver {
+        self.driver
+    }
+
+    /// Allocates at least one byte in `stream`'s order, on `card` or else on the stream's own card.
+    #[inline]
+    pub fn allocate(&self, card: Option<usize>, bytes: u64, stream: Stream) -> Result<u64, Error> {
+        let key = self.key_outside_capture(stream)?;
+        let guess = card.unwrap_or_else(|| self.homes[key.slot()].load(Ordering::Relaxed).into());
+        if let Some(guessed) = self.card_in_use(guess)
+            && let Some(range) = guessed.range.get()
+            && (1..=guessed.total_bytes).contains(&bytes)
+        {
+            let state = &mut *guessed.state.lock();
+            if let Some(route) = state
+                .lanes
+                .route(key)
+                .filter(|route| route.at_home || card.is_some())
+                && let Some(offset) = state.pool.allocate(Request {
+                    bytes,
+                    lane: Some(route.lane),
+                })
+            {
+                return Ok(range.base() + offset);
+            }
+        }
+        self.allocate_slowly(card, bytes, stream, key)
+    }
+
+    #[cold]
+    fn allocate_slowly(
+        &self,
+        card: Option<usize>,
+        bytes: u64,
+        stream: Stream,
+        key: StreamKey,
+    ) -> Result<u64, Error> {
+        self.notice_resets();
+        let context = self.driver.stream_context(stream)?;
+        let home = self.contexts.note(self.driver, context)? as usize;
+        let card = self.card(card.unwrap_or(home))?;
+        self.homes[key.slot()].store(home as u8, Ordering::Relaxed);
+        let lane = self.lane(card, stream, key)?;
+        self.find_room(card, context, bytes, Some((&lane, stream)))
+    }
+
+    /// Allocates at least one byte that every stream may use at once, and says in which context.
+    pub fn allocate_unordered(&self, bytes: u64) -> Result<(u64, Context), Error> {
+        if self.gate.is_capturing() {
+            return Err(Error::Capturing);
+        }
+        let (context, card) = self.current()?;
+        Ok((
+            self.find_room(self.card(card)?, context, bytes, None)?,
+            context,
+        ))
+    }
+
+    /// Frees a block in `stream`'s order.
+    #[inline]
+    pub fn free(&self, address: u64, stream: Stream) -> Result<Block, Error> {
+        let (card, offset) = self.owner_of(address)?;
+        let key = match self.key_outside_capture(stream) {
+            Err(Error::Stopped) => return self.free_unordered(address),
+            key => key?,
+        };
+        {
+            let state = &mut *card.state.lock();
+            if let Some(route) = state.lanes.route(key).filter(|route| route.lazy) {
+                return freed(card, address, state.pool.free(offset, Some(route.lane)));
+            }
+        }
+        self.free_slowly(card, address, offset, stream, key)
+    }
+
+    #[inline(never)]
+    fn free_slowly(
+        &self,
+        card: &Card,
+        address: u64,
+        offset: u64,
+        stream: Stream,
+        key: StreamKey,
+    ) -> Result<Block, Error> {
+        // Where the stream cannot be fenced, a context-wide fence will do: the free itself never fails.
+        let lane = self
+            .lane(card, stream, key)
+            .ok()
+            .filter(|lane| lane.cover(stream).is_ok());
+        let id = lane.as_ref().map_or(card.unordered, |lane| lane.id);
+        free_on(card, address, offset, Some(id))
+    }
+
+    /// Frees a block that no stream orders. It is pending until a context-wide fence has completed.
+    pub fn free_unordered(&self, address: u64) -> Result<Block, Error> {
+        let (card, offset) = self.owner_of(address)?;
+        free_on(card, address, offset, Some(card.unordered))
+    }
+
+    /// Waits for all work in `context`, as `cuMemFree` does, and frees a block.
+    pub fn free_after_waiting(&self, address: u64, context: Context) -> Result<Block, Error> {
+        let (card, offset) = self.owner_of(address)?;
+        let waited = self
+            .pass()
+            .map(|_pass| self.driver.synchronize(context))
+            .transpose()?
+            .is_some();
+        let devices = card.state.lock().devices_with_access.clone();
+        let finished = waited && self.contexts.reaching(&devices, &[]) == [context];
+        free_on(card, address, offset, (!finished).then_some(card.unordered))
+    }
+
+    /// The live block that contains `address`.
+    pub fn block_at(&self, address: u64) -> Option<Block> {
+        let (card, offset) = self.owner_of(address).ok()?;
+        let block = card.with_pool(|pool| pool.block_at(offset))?;
+        freed(card, address - (offset - block.offset), Some(block)).ok()
+    }
+
+    /// The calling thread's context and its card.
+    pub fn current(&self) -> Result<(Context, usize), Error> {
+        if !process::is_running() {
+            return Err(Error::Stopped);
+        }
+        let context = self.driver.current_context().ok_or(Error::NoContext)?;
+        Ok((context, self.contexts.note(self.driver, context)? as usize))
+    }
+
+    /// The card of a stream's context.
+    pub fn card_of(&self, stream: Stream) -> Result<usize, Error> {
+        self.key_outside_capture(stream)?;
+        Ok(self
+            .contexts
+            .note(self.driver, self.driver.stream_context(stream)?)? as usize)
+    }
+
+    #[inline]
+    pub(crate) fn key(&self, stream: Stream) -> Result<StreamKey, Error> {
+        if self.options.sight == Sight::Blind {
+            Ok(StreamKey::created(self.driver.stream_id(stream)?))
+        } else if stream.is_default() {
+            Ok(StreamKey::default_in(
+                self.driver.current_context().ok_or(Error::NoContext)?,
+                stream,
+            ))
+        } else {
+            Ok(StreamKey::created(stream.as_raw() as u64))
+        }
+    }
+
+    #[inline]
+    fn key_outside_capture(&self, stream: Stream) -> Result<StreamKey, Error> {
+        if !process::is_running() {
+            return Err(Error::Stopped);
+        }
+        if self.options.sight == Sight::Blind || self.gate.is_capturing() {
+            self.refuse_capture(stream)?;
+        }
+        self.key(stream)
+    }
+
+    /// This comes first, because asking a captured stream for its id invalidates the capture.
+    #[inline(never)]
+    fn refuse_capture(&self, stream: Stream) -> Result<(), Error> {
+        if stream.is_default() && self.driver.current_context().is_none() {
+            return Err(Error::NoContext);
+        }
+        if self.driver.stream_is_capturing(stream)? {
+            Err(Error::Capturing)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn lane(&self, card: &Card, stream: Stream, key: StreamKey) -> Result<Arc<Lane>, Error> {
+        if let Some(lane) = card.state.lock().lanes.get(key) {
+            return Ok(lane);
+        }
+        self.notice_resets();
+        if card.state.lock().lanes.is_crowded() {
+            self.settle_lanes(card);
+        }
+        let context = self.driver.stream_context(stream)?;
+        let at_home = self.contexts.note(self.driver, context)? == card.device;
+        if stream == Stream::PER_THREAD {
+            self.note_blocking_stream(context);
+        }
+        let event = Event::new(self.driver, context)?;
+
+        let state = &mut *card.state.lock();
+        if let Some(lane) = state.lanes.get(key) {
+            return Ok(lane);
+        }
+        // No other thread can name a per-thread stream. And a free on the legacy stream is a barrier
+        // between the blocking streams, which a program may rely on, so its event cannot wait.
+        let lazy = self.options.sight == Sight::Hooked
+            && stream != Stream::PER_THREAD
+            && !(stream == Stream::LEGACY && self.contexts.has_blocking_streams(context));
+        let lane = Arc::new(Lane::new(
+            state.pool.add_lane(),
+            context,
+            at_home,
+            event,
+            lazy.then_some(stream),
+        ));
+        state.lanes.insert(key, lane.clone());
+        Ok(lane)
+    }
+
+    /// The right to fence, unless a capture is under way or the process is ending.
+    pub(crate) fn pass(&self) -> Option<Pass<'_>> {
+        process::is_running().then(|| self.gate.pass()).flatten()
+    }
+
+    /// Frees for anyone what the streams have finished with, and drops lanes that are of no more use.
+    pub(crate) fn settle_lanes(&self, card: &Card) {
+        if let Some(pass) = self.pass() {
+            let _relaxed = self.driver.relax();
+            for lane in card.pending_lanes(None) {
+                lane.settle(card, &pass);
+            }
+            card.sweep_lanes(&pass);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn card_in_use(&self, index: usize) -> Option<&Card> {
+        self.cards.get(index)?.get().map(|card| &**card)
+    }
+
+    #[inline]
+    pub(crate) fn cards_in_use(&self) -> impl Iterator<Item = &Card> {
+        (0..self.card_count.load(Ordering::Acquire)).filter_map(|index| self.card_in_use(index))
+    }
+
+    pub(crate) fn card(&self, index: usize) -> Result<&Card, Error> {
+        if process::is_fork() {
+            return Err(Error::Stopped);
+        }
+        if let Some(card) = self.card_in_use(index) {
+            return Ok(card);
+        }
+        let count = self.driver.device_count()?.min(MAX_CARDS);
+        if index >= count {
+            return Err(Error::NoSuchCard { card: index, count });
+        }
+        process::watch();
+        let card = Card::new(self.driver, index as CUdevice, self.options.limit_bytes)?;
+        self.card_count.fetch_max(index + 1, Ordering::Release);
+        Ok(self.cards[index].get_or_init(|| Box::new(card)))
+    }
+
+    #[inline]
+    fn owner_of(&self, address: u64) -> Result<(&Card, u64), Error> {
+        if process::is_fork() {
+            return Err(Error::Stopped);
+        }
+        let owner = self
+            .cards_in_use()
+            .find_map(|card| Some((card, card.range.get()?.offset_of(address)?)));
+        owner.ok_or(Error::Foreign(address))
+    }
+}
+
+fn free_on(card: &Card, address: u64, offset: u64, lane: Option<LaneId>) -> Result<Block, Error> {
+    freed(
+        card,
+        address,
+        card.with_pool(|pool| pool.free(offset, lane)),
+    )
+}
+
+#[inline]
+fn freed(card: &Card, address: u64, block: Option<ebbtide_pool::Block>) -> Result<Block, Error> {
+    let block = block.ok_or(Error::NotLive(address))?;
+    Ok(Block {
+        card: card.index(),
+        address,
+        bytes: block.bytes,
+        ordered: block.ordered,
+    })
+}

@@ -1,0 +1,154 @@
+//! The background thread that returns free pages to the driver.
+//!
+//! A process is quiet when its GPU work has finished and it has allocated nothing for `keep`. Then
+//! all free pages go. While it is busy, only those unused for ten times as long go, so that a slow
+//! loop does not pay at each step.
+
+use std::collections::{HashMap, VecDeque};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use ebbtide_pool::Mark;
+use parking_lot::Mutex;
+
+use crate::card::Card;
+use crate::{Engine, TRIM_PATIENCE, process};
+
+const BUSY_FACTOR: u32 = 10;
+
+#[derive(Default)]
+pub(crate) struct Background {
+    thread: Mutex<Option<JoinHandle<()>>>,
+    stopping: AtomicBool,
+}
+
+/// What the thread remembers of one card.
+struct Watch {
+    allocations: u64,
+    active_at: Instant,
+    /// Marks and when they were current, oldest first: the pool itself has no clock.
+    history: VecDeque<(Instant, Mark)>,
+    /// The latest mark that has grown old enough for a busy process.
+    aged: Mark,
+}
+
+impl Engine {
+    pub(crate) fn start_background(&self) {
+        let Some(keep) = self.options.keep else {
+            return;
+        };
+        let mut thread = self.background.thread.lock();
+        if let (None, Some(engine)) = (&*thread, self.this.upgrade()) {
+            let builder = thread::Builder::new().name("ebbtide".into());
+            // With no thread to be had, the ladder and trims still work, and the next growth tries again.
+            *thread =
+                process::without_signals(|| builder.spawn(move || engine.give_back(keep))).ok();
+        }
+    }
+
+    /// Stops the background thread, and gives back what is free. Nothing is allocated afterwards.
+    pub fn close(&self) {
+        if !process::is_running() {
+            return;
+        }
+        self.background.stopping.store(true, Ordering::Relaxed);
+        if let Some(thread) = self.background.thread.lock().take() {
+            thread.thread().unpark();
+            let _ = thread.join();
+        }
+        let _ = self.trim(None, TRIM_PATIENCE);
+    }
+
+    fn give_back(&self, keep: Duration) {
+        let tick = (keep / 8).clamp(Duration::from_millis(10), Duration::from_millis(250));
+        let mut watches: HashMap<usize, Watch> = HashMap::new();
+        loop {
+            thread::park_timeout(tick);
+            let Some(_turn) = process::background_turn()
+                .filter(|_| !self.background.stopping.load(Ordering::Relaxed))
+            else {
+                return;
+            };
+            for card in self.cards_in_use() {
+                let watch = watches.entry(card.index()).or_insert_with(|| Watch {
+                    allocations: 0,
+                    active_at: Instant::now(),
+                    history: VecDeque::new(),
+                    aged: Mark::NEVER,
+                });
+                if catch_unwind(AssertUnwindSafe(|| self.visit(card, watch, keep))).is_err() {
+                    return;
+                }
+            }
+        }
+    }
+
+    fn visit(&self, card: &Card, watch: &mut Watch, keep: Duration) {
+        let now = Instant::now();
+        let (allocations, may_release, has_retired) = card.with_pool(|pool| {
+            (
+                pool.usage().allocations,
+                pool.may_release(),
+                pool.has_retired(),
+            )
+        });
+        let allocating = std::mem::replace(&mut watch.allocations, allocations) != allocations;
+        let owed = card.trim_owed.load(Ordering::Relaxed);
+        if allocating {
+            watch.active_at = now;
+        }
+        if !may_release && !has_retired && !card.pager.lock().owes_releases() {
+            card.trim_owed.store(false, Ordering::Relaxed);
+            return;
+        }
+        self.notice_resets();
+
+        // A round empties every lane's recent frees, so a busy program gets few of them.
+        let overdue = watch.history.back().is_none_or(|&(at, _)| now - at >= keep);
+        let due = !allocating || has_retired || owed || overdue;
+        let Some(pass) = self.pass() else {
+            watch.active_at = now;
+            return;
+        };
+        let Ok(_relaxed) = self.driver.relax() else {
+            return;
+        };
+        let advanced = if due {
+            self.advance_round(card, &pass)
+        } else {
+            self.poll_round(card, &pass)
+        };
+        card.sweep_lanes(&pass);
+        drop(pass);
+        // An error is a faulted context, or a driver with no context-wide fence. Nothing is unmapped.
+        let Ok(idle) = advanced else { return };
+        if !idle {
+            watch.active_at = now;
+        }
+
+        let fenced = card.with_pool(|pool| pool.fenced());
+        if overdue {
+            watch.history.push_back((now, fenced));
+        }
+        while let Some(&(_, mark)) = watch
+            .history
+            .front()
+            .filter(|&&(at, _)| now - at >= keep * BUSY_FACTOR)
+        {
+            watch.aged = mark;
+            watch.history.pop_front();
+        }
+        let running = || process::is_running() && !self.background.stopping.load(Ordering::Relaxed);
+        if owed {
+            card.trim_owed.store(!idle, Ordering::Relaxed);
+            card.release(fenced, running);
+        } else if now - watch.active_at >= keep {
+            card.release(fenced, || {
+                running() && card.with_pool(|pool| pool.usage().allocations) == allocations
+            });
+        }
+        card.release(watch.aged, running);
+    }
+}

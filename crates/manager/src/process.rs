@@ -1,0 +1,70 @@
+//! The two moments after which we originate no driver call: exit, and the child's side of a fork.
+
+use std::sync::Once;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
+
+use parking_lot::{RwLock, RwLockReadGuard};
+
+const RUNNING: u8 = 0;
+const EXITING: u8 = 1;
+const FORKED: u8 = 2;
+
+static PHASE: AtomicU8 = AtomicU8::new(RUNNING);
+/// Held for reading by each background thread while it may call the driver.
+static BACKGROUND: RwLock<()> = RwLock::new(());
+
+/// Whether the process is neither exiting nor a fork.
+#[inline]
+pub fn is_running() -> bool {
+    PHASE.load(Ordering::Relaxed) == RUNNING
+}
+
+/// Whether this is a fork of the process that built the engine. Its locks may be held for ever by
+/// threads that were not copied, so none may be taken.
+#[inline]
+pub fn is_fork() -> bool {
+    PHASE.load(Ordering::Relaxed) == FORKED
+}
+
+/// Call once the driver is initialised: exit handlers run in reverse order, and ours must come
+/// before the driver's and the runtime's.
+pub(crate) fn watch() {
+    extern "C" fn exiting() {
+        if PHASE
+            .compare_exchange(RUNNING, EXITING, Ordering::SeqCst, Ordering::SeqCst)
+            .is_ok()
+        {
+            // A turn ends within one batch of driver calls. The deadline is for a driver that hangs.
+            drop(BACKGROUND.try_write_for(Duration::from_secs(2)));
+        }
+    }
+    extern "C" fn forked() {
+        PHASE.store(FORKED, Ordering::SeqCst);
+    }
+    static WATCHING: Once = Once::new();
+    // SAFETY: both handlers are plain functions of a library that is never unloaded.
+    WATCHING.call_once(|| unsafe {
+        libc::atexit(exiting);
+        libc::pthread_atfork(None, None, Some(forked));
+    });
+}
+
+/// Holds exit back while a background thread calls the driver. `None` once exit has begun.
+pub(crate) fn background_turn() -> Option<RwLockReadGuard<'static, ()>> {
+    Some(BACKGROUND.read()).filter(|_| PHASE.load(Ordering::SeqCst) == RUNNING)
+}
+
+/// Runs `spawn` with all signals blocked. The new thread inherits that, so the program's signals
+/// keep going to the program's threads.
+pub(crate) fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+    // SAFETY: both sets are locals, and the calling thread's mask is restored.
+    unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let spawned = spawn();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        spawned
+    }
+}

@@ -1,0 +1,98 @@
+//! Each card's account.
+
+use std::sync::atomic::Ordering;
+
+use ebbtide_pool::Usage;
+
+use crate::{Engine, Error, process};
+
+/// One card's account.
+// The `ebbtide` crate has the C ABI fill this in, so the layout is that of `ebbtide_stats`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Allocated and not yet freed, as asked for.
+    pub live_bytes: u64,
+    /// Freed, but the GPU may still be using it.
+    pub pending_bytes: u64,
+    /// Free, and kept for reuse.
+    pub cached_bytes: u64,
+    /// Free, but on a page that a live block pins.
+    pub stranded_bytes: u64,
+    /// Taken from the driver: the four above together.
+    pub held_bytes: u64,
+    /// The part of `live_bytes` that the driver serves itself.
+    pub forwarded_bytes: u64,
+    /// The most that was ever live.
+    pub peak_live_bytes: u64,
+    /// The most that was ever held.
+    pub peak_held_bytes: u64,
+    /// Calls made to create, map, give access to, unmap or release pages.
+    pub driver_calls: u64,
+}
+
+/// One of the peaks that a program can reset on the default memory pool.
+#[derive(Clone, Copy, Debug)]
+pub enum Peak {
+    /// Of stream-ordered live memory.
+    Used,
+    /// Of what is held for it.
+    Reserved,
+}
+
+impl Engine {
+    /// A card's account, after a look at which pending frees have finished.
+    pub fn stats(&self, card: usize) -> Result<Stats, Error> {
+        let card = self.card(card)?;
+        if process::is_running() {
+            self.notice_resets();
+            self.settle_lanes(card);
+        }
+        // Pages that are in the middle of a move would otherwise count as stranded.
+        let _pager = card.pager.lock();
+        let (usage, cached_bytes, pending_bytes) =
+            card.with_pool(|pool| (pool.usage(), pool.cached_bytes(), pool.pending_bytes()));
+        Ok(Stats {
+            live_bytes: usage.live_bytes,
+            pending_bytes,
+            cached_bytes,
+            stranded_bytes: usage.held_bytes - usage.live_bytes - pending_bytes - cached_bytes,
+            held_bytes: usage.held_bytes,
+            forwarded_bytes: usage.forwarded_bytes,
+            peak_live_bytes: usage.peak_live_bytes,
+            peak_held_bytes: usage.peak_held_bytes,
+            driver_calls: card.driver_calls.load(Ordering::Relaxed),
+        })
+    }
+
+    /// The figures of a card that cost nothing to read.
+    pub fn usage(&self, card: usize) -> Usage {
+        self.card_in_use(card)
+            .map(|card| card.with_pool(|pool| pool.usage()))
+            .unwrap_or_default()
+    }
+
+    /// Lowers a peak to the present figure.
+    pub fn restart_peak(&self, card: usize, peak: Peak) {
+        if let Some(card) = self.card_in_use(card) {
+            card.with_pool(|pool| match peak {
+                Peak::Used => pool.restart_ordered_peak(),
+                Peak::Reserved => pool.restart_reserved_peak(),
+            });
+        }
+    }
+
+    /// Counts memory that the driver serves itself.
+    pub fn add_forwarded(&self, card: usize, bytes: u64) -> Result<(), Error> {
+        self.card(card)?.with_pool(|pool| pool.add_forwarded(bytes));
+        Ok(())
+    }
+
+    /// Undoes [`Self::add_forwarded`].
+    pub fn remove_forwarded(&self, card: usize, bytes: u64) {
+        if let Some(card) = self.card_in_use(card) {
+            card.with_pool(|pool| pool.remove_forwarded(bytes));
+        }
+    }
+}

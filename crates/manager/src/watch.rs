@@ -1,0 +1,135 @@
+//! What the hooks report: captures, streams and contexts coming and going, and peers.
+
+use std::time::Duration;
+
+use ebbtide_cuda::sys::CUdevice;
+use ebbtide_cuda::{Context, Stream};
+
+use crate::lanes::StreamKey;
+use crate::{Engine, Error, Sight, process};
+
+impl Engine {
+    /// Wraps a call that begins a capture. `begin` says whether it did.
+    pub fn begin_capture(&self, stream: Stream, begin: impl FnOnce() -> bool) {
+        process::watch();
+        let closure = self.gate.close();
+        // A stream that is being captured already must not be asked anything else.
+        let fresh = self.driver.stream_is_capturing(stream) != Ok(true);
+        let context = fresh
+            .then(|| self.driver.stream_context(stream).ok())
+            .flatten();
+        if let (true, Ok(key)) = (begin(), self.key(stream)) {
+            closure.into_capture(key, context);
+        }
+    }
+
+    /// Wraps a call that ends a capture. It can fail with the capture over, or still under way.
+    pub fn end_capture(&self, stream: Stream, end: impl FnOnce()) {
+        end();
+        if let Ok(key) = self.key(stream)
+            && self.driver.stream_is_capturing(stream) != Ok(true)
+        {
+            self.gate.end_capture(key);
+        }
+    }
+
+    /// Wraps a call that destroys a stream. Its work goes on, and its handle may come back.
+    pub fn end_stream(&self, stream: Stream, destroy: impl FnOnce()) {
+        if stream.is_default() {
+            return destroy();
+        }
+        let key = StreamKey::created(stream.as_raw() as u64);
+        let captured =
+            self.gate.is_capturing() && self.driver.stream_is_capturing(stream) != Ok(false);
+        for card in self.cards_in_use() {
+            let Some(lane) = card.state.lock().lanes.get(key) else {
+                continue;
+            };
+            lane.stop_being_lazy(card, !captured && process::is_running(), || {
+                card.state.lock().lanes.close(key)
+            });
+        }
+        // The capture is forgotten while the handle is still this stream's, and the gate stays
+        // closed until the driver has ended it.
+        let _closure = captured.then(|| {
+            let closure = self.gate.close();
+            self.gate.end_capture(key);
+            closure
+        });
+        destroy();
+    }
+
+    /// A context has come to be. From now on it is part of its card's context-wide fences.
+    pub fn note_context(&self, context: Context) {
+        process::watch();
+        // One that cannot be noted now is noted at its first allocation or free.
+        let _ = self.contexts.note(self.driver, context);
+    }
+
+    /// `context` is about to have a stream that synchronises with its legacy stream.
+    pub fn note_blocking_stream(&self, context: Context) {
+        self.note_context(context);
+        if self.contexts.note_blocking_stream(context) {
+            let key = StreamKey::legacy(context);
+            for card in self.cards_in_use() {
+                let Some(lane) = card.state.lock().lanes.get(key) else {
+                    continue;
+                };
+                let may_record = self.driver.stream_is_capturing(Stream::LEGACY) == Ok(false);
+                lane.stop_being_lazy(card, may_record, || {
+                    card.state.lock().lanes.refresh_hint(key);
+                });
+            }
+        }
+    }
+
+    /// Wraps a call that may end `context`. `end` says whether it did, and `release` then frees
+    /// what the driver would have freed with it.
+    pub fn end_context(
+        &self,
+        context: Context,
+        end: impl FnOnce() -> bool,
+        release: impl FnOnce(),
+    ) {
+        let closure = self.gate.close();
+        if end() {
+            self.forget_context(context);
+            release();
+            drop(closure);
+            let _ = self.trim(None, Duration::ZERO);
+        }
+    }
+
+    fn forget_context(&self, context: Context) {
+        self.contexts.forget(context);
+        self.gate.end_captures_in(context);
+        for card in self.cards_in_use() {
+            card.round.lock().forget(context);
+            let lanes: Vec<_> = {
+                let lanes = &mut card.state.lock().lanes;
+                lanes.close_all_in(context);
+                lanes
+                    .all()
+                    .filter(|lane| lane.context == context)
+                    .cloned()
+                    .collect()
+            };
+            lanes.iter().for_each(|lane| lane.orphan(card));
+        }
+    }
+
+    /// Without hooks, this must come before any use of an event from an earlier call.
+    pub(crate) fn notice_resets(&self) {
+        if self.options.sight == Sight::Blind {
+            for context in self.contexts.ended_unseen(self.driver) {
+                let _closure = self.gate.close();
+                self.forget_context(context);
+            }
+        }
+    }
+
+    /// Lets the card `peer` read and write the pool of `card`, now and as it grows.
+    pub fn allow_peer(&self, card: usize, peer: CUdevice) -> Result<(), Error> {
+        Ok(self.card(card)?.allow(peer)?)
+    }
+}

@@ -1,0 +1,309 @@
+//! The C ABI. `include/ebbtide.h` is generated from this file, its comments included.
+
+#![allow(non_camel_case_types)]
+
+use std::cell::RefCell;
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use ebbtide_cuda::sys::{self, CUresult};
+use ebbtide_cuda::{LoadError, Stream};
+use ebbtide_manager::{Error, TRIM_PATIENCE, process};
+use ebbtide_settings::{Bytes, PoolMode};
+
+use crate::alloc;
+use crate::direct::Entry;
+use crate::hooks::Call;
+use crate::state::{self, State};
+
+/// `EBBTIDE_OK`, or why a call failed. Later versions may add codes.
+pub type ebbtide_status = i32;
+
+/// The call succeeded.
+pub const EBBTIDE_OK: ebbtide_status = 0;
+/// The request does not fit, even with all free memory reclaimed.
+pub const EBBTIDE_OUT_OF_MEMORY: ebbtide_status = 1;
+/// An argument is wrong: a null output, a foreign or freed pointer, a card that is not there.
+pub const EBBTIDE_INVALID_ARGUMENT: ebbtide_status = 2;
+/// There is no NVIDIA driver.
+pub const EBBTIDE_NO_DRIVER: ebbtide_status = 3;
+/// The driver refused, or the calling thread has no context.
+pub const EBBTIDE_DRIVER_ERROR: ebbtide_status = 4;
+/// The call cannot be made now: during a capture, or in a fork of a process that used the GPU.
+pub const EBBTIDE_UNAVAILABLE: ebbtide_status = 5;
+/// A bug in ebbtide.
+pub const EBBTIDE_INTERNAL_ERROR: ebbtide_status = 6;
+
+/// One card's account. Later versions only append fields.
+#[repr(C)]
+pub struct ebbtide_stats {
+    /// Allocated and not yet freed, as asked for.
+    pub live_bytes: u64,
+    /// Freed, but the GPU may still be using it.
+    pub pending_bytes: u64,
+    /// Free, and kept for reuse.
+    pub cached_bytes: u64,
+    /// Free, but on a page that a live block pins.
+    pub stranded_bytes: u64,
+    /// Taken from the driver: the four above together.
+    pub held_bytes: u64,
+    /// The part of `live_bytes` that the driver serves itself.
+    pub forwarded_bytes: u64,
+    /// The most that was ever live.
+    pub peak_live_bytes: u64,
+    /// The most that was ever held.
+    pub peak_held_bytes: u64,
+    /// Calls made to create, map, give access to, unmap or release pages.
+    pub driver_calls: u64,
+}
+
+thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
+
+/// A failure whose message is already the thread's last error.
+struct Failed(ebbtide_status);
+
+#[cold]
+fn fail(status: ebbtide_status, message: impl ToString) -> Failed {
+    // Once the thread's storage is gone, the status alone must do.
+    let _ = LAST_ERROR
+        .try_with(|last| last.replace(CString::new(message.to_string()).unwrap_or_default()));
+    Failed(status)
+}
+
+impl From<LoadError> for Failed {
+    fn from(error: LoadError) -> Self {
+        fail(EBBTIDE_NO_DRIVER, error)
+    }
+}
+
+impl From<Error> for Failed {
+    #[cold]
+    fn from(error: Error) -> Self {
+        let status = match error {
+            Error::OutOfMemory(_) => EBBTIDE_OUT_OF_MEMORY,
+            Error::Foreign(_) | Error::NotLive(_) | Error::NoSuchCard { .. } => {
+                EBBTIDE_INVALID_ARGUMENT
+            }
+            Error::NoContext | Error::Driver(_) => EBBTIDE_DRIVER_ERROR,
+            Error::Capturing | Error::Unsupported(_) | Error::Stopped => EBBTIDE_UNAVAILABLE,
+        };
+        fail(status, error)
+    }
+}
+
+#[inline]
+fn entry(body: impl FnOnce(&'static State) -> Result<(), Failed>) -> ebbtide_status {
+    let outcome = catch_unwind(AssertUnwindSafe(|| body(state::get()?)));
+    let outcome = outcome.unwrap_or_else(|_| {
+        Err(fail(
+            EBBTIDE_INTERNAL_ERROR,
+            "a bug in ebbtide: see standard error",
+        ))
+    });
+    outcome.map_or_else(|Failed(status)| status, |()| EBBTIDE_OK)
+}
+
+fn checked(state: &State, call: &'static str, result: CUresult) -> Result<(), Failed> {
+    match result {
+        sys::CUDA_SUCCESS => Ok(()),
+        code => Err(Error::from(state.engine.driver().error(call, code)).into()),
+    }
+}
+
+/// Allocates `bytes` in `stream`'s order, on that stream's card, as `cudaMallocAsync` does.
+///
+/// `stream` is a `CUstream` or `cudaStream_t`. NULL is the current context's legacy default stream.
+/// `*pointer` is a multiple of 256. It is NULL if `bytes` is 0, and after a failure.
+///
+/// # Safety
+/// `pointer` must be NULL or writable, and `stream` NULL or alive.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbtide_alloc(
+    pointer: *mut *mut c_void,
+    bytes: usize,
+    stream: *mut c_void,
+) -> ebbtide_status {
+    // SAFETY: the caller's promises.
+    let (pointer, stream) = unsafe {
+        (
+            pointer.cast::<u64>().as_mut(),
+            Stream::from_raw(stream, Stream::LEGACY),
+        )
+    };
+    let Some(pointer) = pointer else {
+        return fail(EBBTIDE_INVALID_ARGUMENT, "ebbtide_alloc: `pointer` is NULL").0;
+    };
+    *pointer = 0;
+    entry(|state| {
+        *pointer = match bytes as u64 {
+            0 => 0,
+            bytes if state.pool == PoolMode::None => from_driver(state, bytes, stream)?,
+            bytes => match state.engine.allocate(None, bytes, stream) {
+                Ok(address) => address,
+                Err(Error::Capturing | Error::Unsupported(_) | Error::Stopped) => {
+                    from_driver(state, bytes, stream)?
+                }
+                Err(error) => return Err(error.into()),
+            },
+        };
+        Ok(())
+    })
+}
+
+#[cold]
+fn from_driver(state: &'static State, bytes: u64, stream: Stream) -> Result<u64, Failed> {
+    if process::is_fork() {
+        return Err(Error::Stopped.into());
+    }
+    let mut address = 0;
+    let (out, real) = (
+        &raw mut address,
+        state.engine.driver().table.cuMemAllocAsync,
+    );
+    // SAFETY: the output is a local, and the stream is alive.
+    let result = unsafe {
+        let forward = || {
+            real.map_or(sys::CUDA_ERROR_NOT_SUPPORTED, |real| {
+                real(out, bytes as usize, stream.as_raw())
+            })
+        };
+        alloc::forward_ordered(
+            &Call::new(state, Stream::LEGACY, forward),
+            out,
+            bytes,
+            None,
+            stream,
+        )
+    };
+    if result == sys::CUDA_ERROR_OUT_OF_MEMORY {
+        return Err(fail(
+            EBBTIDE_OUT_OF_MEMORY,
+            format_args!("out of memory: the driver refused {}", Bytes(bytes)),
+        ));
+    }
+    checked(state, "cuMemAllocAsync", result)?;
+    if state.direct.get(address).is_none() {
+        state
+            .direct
+            .insert(&state.engine, address, Entry::Uncounted);
+    }
+    Ok(address)
+}
+
+/// Frees a block in `stream`'s order, as `cudaFreeAsync` does. NULL is no block, and no error.
+///
+/// Work already queued on `stream` may still use the block. Work on other streams must be ordered
+/// before the free. During a capture, only a block allocated in a capture can be freed.
+///
+/// # Safety
+/// `stream` must be NULL or alive.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbtide_free(pointer: *mut c_void, stream: *mut c_void) -> ebbtide_status {
+    // SAFETY: the caller's promise.
+    let (address, stream) = (pointer as u64, unsafe {
+        Stream::from_raw(stream, Stream::LEGACY)
+    });
+    if address == 0 {
+        return EBBTIDE_OK;
+    }
+    entry(|state| match alloc::free_pooled(state, address, stream) {
+        Ok(()) => Ok(()),
+        Err(Error::Foreign(_)) if state.direct.get(address).is_some() => {
+            to_driver(state, address, stream)
+        }
+        Err(error) => Err(error.into()),
+    })
+}
+
+#[cold]
+fn to_driver(state: &'static State, address: u64, stream: Stream) -> Result<(), Failed> {
+    let real = state.engine.driver().table.cuMemFreeAsync;
+    let forward = || {
+        // SAFETY: the block is the driver's, and the stream is alive.
+        real.map_or(sys::CUDA_ERROR_NOT_SUPPORTED, |real| unsafe {
+            real(address, stream.as_raw())
+        })
+    };
+    checked(
+        state,
+        "cuMemFreeAsync",
+        alloc::forward_free(&Call::new(state, Stream::LEGACY, forward), address),
+    )
+}
+
+/// Gives every free page on every card back to the driver, after waiting at most five seconds for
+/// the GPU to finish with them. `released_bytes` may be NULL.
+///
+/// # Safety
+/// `released_bytes` must be NULL or writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbtide_trim(released_bytes: *mut u64) -> ebbtide_status {
+    entry(|state| {
+        let released = state.engine.trim(None, TRIM_PATIENCE)?;
+        // SAFETY: the caller's promise.
+        unsafe { released_bytes.as_mut() }
+            .into_iter()
+            .for_each(|out| *out = released);
+        Ok(())
+    })
+}
+
+/// Reads the account of the card with this CUDA ordinal. Pass `sizeof *stats` as `stats_size`, so
+/// that the program works with versions whose structure is longer. Unknown fields read as 0.
+///
+/// # Safety
+/// `stats` must be NULL, or writable for `stats_size` bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbtide_get_stats(
+    card: c_int,
+    stats: *mut ebbtide_stats,
+    stats_size: usize,
+) -> ebbtide_status {
+    entry(|state| {
+        if stats.is_null() {
+            return Err(fail(
+                EBBTIDE_INVALID_ARGUMENT,
+                "ebbtide_get_stats: `stats` is NULL",
+            ));
+        }
+        let card = usize::try_from(card).map_err(|_| {
+            fail(
+                EBBTIDE_INVALID_ARGUMENT,
+                format_args!("there is no GPU {card}"),
+            )
+        })?;
+        if process::is_running() {
+            state.engine.driver().init().map_err(Error::from)?;
+        }
+        let found = state.engine.stats(card)?;
+        let found = ebbtide_stats {
+            live_bytes: found.live_bytes,
+            pending_bytes: found.pending_bytes,
+            cached_bytes: found.cached_bytes,
+            stranded_bytes: found.stranded_bytes,
+            held_bytes: found.held_bytes,
+            forwarded_bytes: found.forwarded_bytes,
+            peak_live_bytes: found.peak_live_bytes,
+            peak_held_bytes: found.peak_held_bytes,
+            driver_calls: found.driver_calls,
+        };
+        // SAFETY: the caller's promise, and no more is copied than either side has.
+        unsafe {
+            stats.cast::<u8>().write_bytes(0, stats_size);
+            stats.cast::<u8>().copy_from_nonoverlapping(
+                (&raw const found).cast(),
+                stats_size.min(size_of::<ebbtide_stats>()),
+            );
+        }
+        Ok(())
+    })
+}
+
+/// The message of the calling thread's last failed call, or "" if none has failed. Never NULL. It
+/// stays valid until that thread's next failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn ebbtide_last_error() -> *const c_char {
+    LAST_ERROR
+        .try_with(|last| last.borrow().as_ptr())
+        .unwrap_or(c"".as_ptr())
+}

@@ -1,0 +1,230 @@
+//! The allocation and free calls: which go to the pool, and which to the driver. Whatever the pool
+//! cannot take on, the driver gets, and then succeeds or fails as it would without us.
+
+use std::sync::Once;
+
+use ebbtide_cuda::Stream;
+use ebbtide_cuda::sys::{self, CUdeviceptr, CUmemoryPool, CUresult};
+use ebbtide_manager::Error;
+use ebbtide_settings::PoolMode;
+
+use crate::direct::Entry;
+use crate::hooks::Call;
+use crate::room;
+use crate::state::{State, say};
+
+/// # Safety
+/// `out` must be the call's output, here and below.
+#[inline]
+pub unsafe fn on_stream(
+    call: &Call<impl Fn() -> CUresult>,
+    out: *mut CUdeviceptr,
+    bytes: usize,
+    stream: Stream,
+) -> CUresult {
+    let state = call.state;
+    if state.default_pools.any_replaced() {
+        let card = state.engine.card_of(stream).ok();
+        if card.is_none_or(|card| state.default_pools.is_replaced(card)) {
+            return room::forward(call, bytes as u64, || card);
+        }
+    }
+    // SAFETY: the caller's promise.
+    unsafe { ordered(call, out, bytes as u64, None, stream) }
+}
+
+#[inline]
+pub unsafe fn from_pool(
+    call: &Call<impl Fn() -> CUresult>,
+    out: *mut CUdeviceptr,
+    bytes: usize,
+    pool: CUmemoryPool,
+    stream: Stream,
+) -> CUresult {
+    match call.state.default_pools.card_of(&call.state.engine, pool) {
+        // SAFETY: the caller's promise.
+        Some(card) => unsafe { ordered(call, out, bytes as u64, Some(card), stream) },
+        None => room::forward(call, bytes as u64, || {
+            call.state.engine.card_of(stream).ok()
+        }),
+    }
+}
+
+#[inline]
+unsafe fn ordered(
+    call: &Call<impl Fn() -> CUresult>,
+    out: *mut CUdeviceptr,
+    bytes: u64,
+    card: Option<usize>,
+    stream: Stream,
+) -> CUresult {
+    if call.state.pool != PoolMode::None && bytes > 0 && !out.is_null() {
+        match call.state.engine.allocate(card, bytes, stream) {
+            Ok(address) => {
+                // SAFETY: the caller's promise, and it is not null.
+                unsafe { *out = address };
+                return sys::CUDA_SUCCESS;
+            }
+            Err(Error::OutOfMemory(_)) => return sys::CUDA_ERROR_OUT_OF_MEMORY,
+            Err(_) => {}
+        }
+    }
+    // SAFETY: the caller's promise.
+    unsafe { forward_ordered(call, out, bytes, card, stream) }
+}
+
+/// Forwards a stream-ordered request, and counts it unless it goes into a graph.
+#[inline(never)]
+pub unsafe fn forward_ordered(
+    call: &Call<impl Fn() -> CUresult>,
+    out: *mut CUdeviceptr,
+    bytes: u64,
+    card: Option<usize>,
+    stream: Stream,
+) -> CUresult {
+    let engine = &call.state.engine;
+    let card = engine.card_of(stream).ok().map(|home| card.unwrap_or(home));
+    let result = room::forward(call, bytes, || card);
+    if let Some(card) = card.filter(|_| result == sys::CUDA_SUCCESS && bytes > 0) {
+        // SAFETY: the driver has just written through it.
+        call.state.direct.insert(
+            engine,
+            unsafe { *out },
+            Entry::Forwarded {
+                card,
+                bytes,
+                context: None,
+            },
+        );
+    }
+    result
+}
+
+pub unsafe fn plain(
+    call: &Call<impl Fn() -> CUresult>,
+    out: *mut CUdeviceptr,
+    bytes: usize,
+) -> CUresult {
+    let (engine, bytes) = (&call.state.engine, bytes as u64);
+    if call.state.pool == PoolMode::All && bytes > 0 && !out.is_null() {
+        match engine.allocate_unordered(bytes) {
+            Ok((address, context)) => {
+                call.state
+                    .direct
+                    .insert(engine, address, Entry::Pooled(context));
+                // SAFETY: the caller's promise, and it is not null.
+                unsafe { *out = address };
+                return sys::CUDA_SUCCESS;
+            }
+            Err(Error::OutOfMemory(_)) => return sys::CUDA_ERROR_OUT_OF_MEMORY,
+            Err(_) => {}
+        }
+    }
+    // SAFETY: read only after the driver has written through it.
+    forward_plain(call, bytes, || (unsafe { *out }, bytes))
+}
+
+/// The pitch is the driver's to choose, so this is never pooled.
+pub unsafe fn pitched(
+    call: &Call<impl Fn() -> CUresult>,
+    out: *mut CUdeviceptr,
+    pitch: *mut usize,
+    width: usize,
+    height: usize,
+) -> CUresult {
+    // SAFETY: both are read only after the driver has written through them.
+    forward_plain(call, width.saturating_mul(height) as u64, || unsafe {
+        (*out, (*pitch * height) as u64)
+    })
+}
+
+fn forward_plain(
+    call: &Call<impl Fn() -> CUresult>,
+    asked_bytes: u64,
+    outcome: impl FnOnce() -> (u64, u64),
+) -> CUresult {
+    let engine = &call.state.engine;
+    let current = engine.current().ok();
+    let result = room::forward(call, asked_bytes, || Some(current?.1));
+    if let Some((context, card)) = current.filter(|_| result == sys::CUDA_SUCCESS) {
+        let (address, bytes) = outcome();
+        call.state.direct.insert(
+            engine,
+            address,
+            Entry::Forwarded {
+                card,
+                bytes,
+                context: Some(context),
+            },
+        );
+    }
+    result
+}
+
+/// Frees a pooled block of either kind in `stream`'s order.
+#[inline]
+pub fn free_pooled(state: &State, address: u64, stream: Stream) -> Result<(), Error> {
+    if !state.engine.free(address, stream)?.ordered {
+        state.direct.forget_pooled(&state.engine, address);
+    }
+    Ok(())
+}
+
+#[inline]
+pub fn free_on_stream(
+    call: &Call<impl Fn() -> CUresult>,
+    address: CUdeviceptr,
+    stream: Stream,
+) -> CUresult {
+    match free_pooled(call.state, address, stream) {
+        Ok(()) => sys::CUDA_SUCCESS,
+        Err(Error::Foreign(_)) => forward_free(call, address),
+        Err(error) => refusal(&error),
+    }
+}
+
+#[inline(never)]
+pub fn forward_free(call: &Call<impl Fn() -> CUresult>, address: CUdeviceptr) -> CUresult {
+    let mut result = sys::CUDA_SUCCESS;
+    call.state.direct.free(&call.state.engine, address, |_| {
+        result = call.forward();
+        result == sys::CUDA_SUCCESS
+    });
+    result
+}
+
+/// `cuMemFree` waits for the GPU if the block came from `cuMemAlloc`, and not if it is stream-ordered.
+pub fn free(call: &Call<impl Fn() -> CUresult>, address: CUdeviceptr) -> CUresult {
+    let engine = &call.state.engine;
+    let mut result = sys::CUDA_SUCCESS;
+    call.state.direct.free(engine, address, |entry| {
+        let freed = match entry {
+            Some(Entry::Pooled(context)) => engine.free_after_waiting(address, context),
+            _ => engine.free_unordered(address),
+        };
+        result = match freed {
+            Ok(_) => sys::CUDA_SUCCESS,
+            Err(Error::Foreign(_)) => call.forward(),
+            Err(error) => refusal(&error),
+        };
+        result == sys::CUDA_SUCCESS
+    });
+    result
+}
+
+/// What the driver answers in the same situation.
+#[cold]
+pub fn refusal(error: &Error) -> CUresult {
+    match error {
+        Error::Driver(error) => error.code,
+        Error::OutOfMemory(_) => sys::CUDA_ERROR_OUT_OF_MEMORY,
+        Error::NoContext => sys::CUDA_ERROR_INVALID_CONTEXT,
+        Error::NotLive(_) => {
+            // Few programs check the result of a free.
+            static SAID: Once = Once::new();
+            SAID.call_once(|| say(format_args!("a free failed: {error}")));
+            sys::CUDA_ERROR_INVALID_VALUE
+        }
+        _ => sys::CUDA_ERROR_INVALID_VALUE,
+    }
+}

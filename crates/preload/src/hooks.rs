@@ -1,0 +1,194 @@
+//! Every driver call that we wrap, in one table. A name after a slash is the variant in which a null
+//! stream means the calling thread's own.
+
+#![allow(non_snake_case)]
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use ebbtide_cuda::Stream;
+use ebbtide_cuda::sys::{
+    self, CUcontext, CUdevice, CUdeviceptr, CUmemAccessDesc, CUmemAllocationProp, CUmemLocation,
+    CUmemoryPool, CUresult, CUstream,
+};
+use ebbtide_manager::process;
+
+use crate::resolve::{self, Real};
+use crate::state::{self, State};
+use crate::{alloc, lifecycle, pools, queries, room};
+
+/// An argument that is only passed on.
+type Ptr = *mut c_void;
+
+/// One call of the program's, in the hands of its handler.
+pub struct Call<F> {
+    pub state: &'static State,
+    default_stream: Stream,
+    real: F,
+}
+
+impl<F: Fn() -> CUresult> Call<F> {
+    #[inline]
+    pub fn new(state: &'static State, default_stream: Stream, real: F) -> Self {
+        Self {
+            state,
+            default_stream,
+            real,
+        }
+    }
+
+    /// Makes the call on the driver, with the program's arguments.
+    #[inline]
+    pub fn forward(&self) -> CUresult {
+        (self.real)()
+    }
+
+    /// # Safety
+    /// `raw` must be this call's stream argument.
+    #[inline]
+    pub unsafe fn stream(&self, raw: CUstream) -> Stream {
+        // SAFETY: the program vouches for its stream to the driver, and so to us.
+        unsafe { Stream::from_raw(raw, self.default_stream) }
+    }
+}
+
+pub struct Hook {
+    pub real: &'static Real,
+    pub ours: fn() -> *mut c_void,
+}
+
+#[inline]
+fn enter<F: Fn() -> CUresult>(
+    default_stream: Stream,
+    real: F,
+    handler: impl FnOnce(Call<F>) -> CUresult,
+) -> CUresult {
+    let guarded = AssertUnwindSafe(|| match state::get() {
+        Ok(state) if state.hooked && !process::is_fork() => {
+            handler(Call::new(state, default_stream, real))
+        }
+        _ => real(),
+    });
+    catch_unwind(guarded).unwrap_or(sys::CUDA_ERROR_UNKNOWN)
+}
+
+macro_rules! hook {
+    ($name:ident, $default_stream:expr, ($($arg:ident: $type:ty),*), $call:ident, $handler:expr) => {
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name($($arg: $type),*) -> CUresult {
+            // SAFETY: the signature is the driver's own, and the arguments are the program's, which
+            // must be as valid for a handler as for the driver.
+            #[allow(unused_unsafe)]
+            unsafe {
+                let real = || {
+                    let real = std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn($($type),*) -> CUresult>>(REAL.$name.get());
+                    real.map_or(sys::CUDA_ERROR_NOT_FOUND, |real| real($($arg),*))
+                };
+                enter($default_stream, real, |$call| $handler)
+            }
+        }
+    };
+}
+
+macro_rules! hooks {
+    (|$call:ident| $($name:ident $(/ $per_thread:ident)? ($($args:tt)*) => $handler:expr;)*) => {
+        hooks!(@table $($name $($per_thread)?)*);
+        $(hooks!(@define $name [$($per_thread)?] ($($args)*) $call $handler);)*
+    };
+    (@define $name:ident [$($per_thread:ident)?] $args:tt $call:ident $handler:expr) => {
+        hook!($name, Stream::LEGACY, $args, $call, $handler);
+        $(hook!($per_thread, Stream::PER_THREAD, $args, $call, $handler);)?
+    };
+    (@table $($name:ident)*) => {
+        pub struct Reals {
+            $(pub $name: Real,)*
+        }
+        pub static REAL: Reals = Reals { $($name: Real::new(concat!(stringify!($name), "\0")),)* };
+        pub static HOOKS: &[Hook] = &[$(Hook { real: &REAL.$name, ours: || $name as *mut c_void },)*];
+    };
+}
+
+/// # Safety
+/// `function` must be the call's output.
+unsafe fn swap_answer(call: Call<impl Fn() -> CUresult>, function: *mut Ptr) -> CUresult {
+    let result = call.forward();
+    if result == sys::CUDA_SUCCESS {
+        // SAFETY: the driver has just written through it.
+        unsafe { *function = resolve::swap(*function) };
+    }
+    result
+}
+
+hooks! { |call|
+    cuGetProcAddress(name: Ptr, function: *mut Ptr, version: c_int, flags: u64) => swap_answer(call, function);
+    cuGetProcAddress_v2(name: Ptr, function: *mut Ptr, version: c_int, flags: u64, status: Ptr) => swap_answer(call, function);
+
+    cuMemAllocAsync / cuMemAllocAsync_ptsz(out: *mut CUdeviceptr, bytes: usize, stream: CUstream) => alloc::on_stream(&call, out, bytes, call.stream(stream));
+    cuMemAllocFromPoolAsync / cuMemAllocFromPoolAsync_ptsz(out: *mut CUdeviceptr, bytes: usize, pool: CUmemoryPool, stream: CUstream) => alloc::from_pool(&call, out, bytes, pool, call.stream(stream));
+    cuMemFreeAsync / cuMemFreeAsync_ptsz(address: CUdeviceptr, stream: CUstream) => alloc::free_on_stream(&call, address, call.stream(stream));
+    cuMemAlloc_v2(out: *mut CUdeviceptr, bytes: usize) => alloc::plain(&call, out, bytes);
+    cuMemAllocPitch_v2(out: *mut CUdeviceptr, pitch: *mut usize, width: usize, height: usize, element: c_uint) => alloc::pitched(&call, out, pitch, width, height);
+    cuMemFree_v2(address: CUdeviceptr) => alloc::free(&call, address);
+
+    cuDeviceSetMemPool(device: CUdevice, pool: CUmemoryPool) => pools::choose(&call, CUmemLocation::device(device), pool);
+    cuMemSetMemPool(location: *const CUmemLocation, kind: c_int, pool: CUmemoryPool) => pools::choose_for(&call, location, kind, pool);
+    cuMemPoolGetAttribute(pool: CUmemoryPool, attribute: c_int, value: Ptr) => pools::attribute(&call, pool, attribute, value);
+    cuMemPoolSetAttribute(pool: CUmemoryPool, attribute: c_int, value: Ptr) => pools::set_attribute(&call, pool, attribute);
+    cuMemPoolTrimTo(pool: CUmemoryPool, keep_bytes: usize) => pools::trim(&call, pool, keep_bytes);
+    cuMemPoolSetAccess(pool: CUmemoryPool, list: *const CUmemAccessDesc, count: usize) => pools::set_access(&call, pool, list, count);
+    cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint) => pools::enable_peer(&call, peer);
+
+    cuMemGetAddressRange_v2(base: *mut CUdeviceptr, bytes: *mut usize, address: CUdeviceptr) => queries::address_range(&call, base, bytes, address);
+    cuPointerGetAttribute(value: Ptr, attribute: c_int, address: CUdeviceptr) => queries::attributes(&call, 1, &attribute, &value, address);
+    cuPointerGetAttributes(count: c_uint, attributes: *const c_int, values: *const Ptr, address: CUdeviceptr) => queries::attributes(&call, count, attributes, values, address);
+    cuIpcGetMemHandle(handle: Ptr, address: CUdeviceptr) => queries::ipc_handle(&call, address);
+
+    cuStreamCreate(out: Ptr, flags: c_uint) => lifecycle::create_stream(&call, flags);
+    cuStreamCreateWithPriority(out: Ptr, flags: c_uint, priority: c_int) => lifecycle::create_stream(&call, flags);
+    cuStreamDestroy(stream: CUstream) => lifecycle::destroy_stream(&call, call.stream(stream));
+    cuStreamDestroy_v2(stream: CUstream) => lifecycle::destroy_stream(&call, call.stream(stream));
+    cuStreamBeginCapture / cuStreamBeginCapture_ptsz(stream: CUstream) => lifecycle::begin_capture(&call, call.stream(stream));
+    cuStreamBeginCapture_v2 / cuStreamBeginCapture_v2_ptsz(stream: CUstream, mode: c_int) => lifecycle::begin_capture(&call, call.stream(stream));
+    cuStreamBeginCaptureToGraph / cuStreamBeginCaptureToGraph_ptsz(stream: CUstream, graph: Ptr, nodes: Ptr, edges: Ptr, count: usize, mode: c_int) => lifecycle::begin_capture(&call, call.stream(stream));
+    cuStreamBeginRecaptureToGraph / cuStreamBeginRecaptureToGraph_ptsz(stream: CUstream, mode: c_int, graph: Ptr, callback: Ptr, data: Ptr) => lifecycle::begin_capture(&call, call.stream(stream));
+    cuStreamBeginCaptureToCig / cuStreamBeginCaptureToCig_ptsz(stream: CUstream, parameters: Ptr) => lifecycle::begin_capture(&call, call.stream(stream));
+    cuStreamEndCapture / cuStreamEndCapture_ptsz(stream: CUstream, graph: Ptr) => lifecycle::end_capture(&call, call.stream(stream));
+    cuStreamEndCaptureToCig / cuStreamEndCaptureToCig_ptsz(stream: CUstream) => lifecycle::end_capture(&call, call.stream(stream));
+
+    cuDevicePrimaryCtxRetain(out: *mut CUcontext, device: CUdevice) => lifecycle::create_context(&call, out, device);
+    cuCtxCreate_v2(out: *mut CUcontext, flags: c_uint, device: CUdevice) => lifecycle::create_context(&call, out, device);
+    cuCtxCreate_v3(out: *mut CUcontext, affinities: Ptr, count: c_int, flags: c_uint, device: CUdevice) => lifecycle::create_context(&call, out, device);
+    cuCtxCreate_v4(out: *mut CUcontext, parameters: Ptr, flags: c_uint, device: CUdevice) => lifecycle::create_context(&call, out, device);
+    cuDevicePrimaryCtxRelease(device: CUdevice) => lifecycle::end_primary(&call, device);
+    cuDevicePrimaryCtxRelease_v2(device: CUdevice) => lifecycle::end_primary(&call, device);
+    cuDevicePrimaryCtxReset(device: CUdevice) => lifecycle::end_primary(&call, device);
+    cuDevicePrimaryCtxReset_v2(device: CUdevice) => lifecycle::end_primary(&call, device);
+    cuCtxDestroy(context: CUcontext) => lifecycle::destroy_context(&call, context);
+    cuCtxDestroy_v2(context: CUcontext) => lifecycle::destroy_context(&call, context);
+    cuCtxDetach(context: CUcontext) => lifecycle::destroy_context(&call, context);
+    cuGreenCtxDestroy(green: Ptr) => lifecycle::destroy_green_context(&call, green);
+
+    // These take memory unseen, and can fail for want of what we cache.
+    cuMemCreate(out: Ptr, bytes: usize, properties: *const CUmemAllocationProp, flags: u64) => room::for_page(&call, bytes, properties);
+    cuArrayCreate_v2(out: Ptr, shape: Ptr) => room::unseen(&call);
+    cuArray3DCreate_v2(out: Ptr, shape: Ptr) => room::unseen(&call);
+    cuMipmappedArrayCreate(out: Ptr, shape: Ptr, levels: c_uint) => room::unseen(&call);
+    cuCtxSetLimit(limit: c_int, value: usize) => room::unseen(&call);
+    cuModuleLoad(out: Ptr, path: Ptr) => room::unseen(&call);
+    cuModuleLoadData(out: Ptr, image: Ptr) => room::unseen(&call);
+    cuModuleLoadDataEx(out: Ptr, image: Ptr, count: c_uint, options: Ptr, values: Ptr) => room::unseen(&call);
+    cuModuleLoadFatBinary(out: Ptr, image: Ptr) => room::unseen(&call);
+    cuModuleGetFunction(out: Ptr, module: Ptr, name: Ptr) => room::unseen(&call);
+    cuLibraryLoadData(out: Ptr, code: Ptr, jit: Ptr, jit_values: Ptr, jit_count: c_uint, options: Ptr, values: Ptr, count: c_uint) => room::unseen(&call);
+    cuLibraryLoadFromFile(out: Ptr, path: Ptr, jit: Ptr, jit_values: Ptr, jit_count: c_uint, options: Ptr, values: Ptr, count: c_uint) => room::unseen(&call);
+    cuLibraryGetModule(out: Ptr, library: Ptr) => room::unseen(&call);
+    cuKernelGetFunction(out: Ptr, kernel: Ptr) => room::unseen(&call);
+    cuFuncLoad(function: Ptr) => room::unseen(&call);
+    cuLaunchKernel / cuLaunchKernel_ptsz(function: Ptr, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr, extra: Ptr) => room::unseen(&call);
+    cuLaunchCooperativeKernel / cuLaunchCooperativeKernel_ptsz(function: Ptr, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr) => room::unseen(&call);
+    cuLaunchKernelEx / cuLaunchKernelEx_ptsz(configuration: Ptr, function: Ptr, arguments: Ptr, extra: Ptr) => room::unseen(&call);
+    cuGraphInstantiateWithFlags(out: Ptr, graph: Ptr, flags: u64) => room::unseen(&call);
+    cuGraphInstantiateWithParams / cuGraphInstantiateWithParams_ptsz(out: Ptr, graph: Ptr, parameters: Ptr) => room::unseen(&call);
+    cuGraphUpload / cuGraphUpload_ptsz(graph: Ptr, stream: CUstream) => room::unseen(&call);
+    cuGraphLaunch / cuGraphLaunch_ptsz(graph: Ptr, stream: CUstream) => room::unseen(&call);
+}

@@ -1,0 +1,203 @@
+//! The calls on a card's default memory pool, whose place we take: its figures, its trim, and who
+//! may reach it. Explicit pools stay the driver's.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use ebbtide_cuda::Context;
+use ebbtide_cuda::sys::{
+    self, CUcontext, CUdevice, CUmemAccessDesc, CUmemLocation, CUmemoryPool, CUresult,
+};
+use ebbtide_manager::{Engine, MAX_CARDS, Peak, process};
+use ebbtide_settings::PoolMode;
+
+use crate::alloc::refusal;
+use crate::hooks::Call;
+
+pub struct DefaultPools {
+    /// Each card's handle, or 0 until it is first needed.
+    handles: [AtomicUsize; MAX_CARDS],
+    /// A bit for each card on which the program has made an explicit pool the current one.
+    replaced: AtomicU64,
+}
+
+impl Default for DefaultPools {
+    fn default() -> Self {
+        Self {
+            handles: std::array::from_fn(|_| AtomicUsize::new(0)),
+            replaced: AtomicU64::new(0),
+        }
+    }
+}
+
+impl DefaultPools {
+    #[inline]
+    pub fn handle(&self, engine: &Engine, card: usize) -> Option<usize> {
+        let known = self.handles.get(card)?;
+        if known.load(Ordering::Relaxed) == 0 && process::is_running() {
+            let _relaxed = engine.driver().relax();
+            known.store(
+                engine.driver().default_pool(card as CUdevice).ok()?,
+                Ordering::Relaxed,
+            );
+        }
+        Some(known.load(Ordering::Relaxed)).filter(|&handle| handle != 0)
+    }
+
+    /// The card whose default pool this is.
+    #[inline]
+    pub fn card_of(&self, engine: &Engine, pool: CUmemoryPool) -> Option<usize> {
+        (0..MAX_CARDS)
+            .map_while(|card| self.handle(engine, card))
+            .position(|handle| handle == pool as usize)
+    }
+
+    #[inline]
+    pub fn any_replaced(&self) -> bool {
+        self.replaced.load(Ordering::Relaxed) != 0
+    }
+
+    pub fn is_replaced(&self, card: usize) -> bool {
+        card < MAX_CARDS && self.replaced.load(Ordering::Relaxed) >> card & 1 != 0
+    }
+}
+
+/// Forwards a call on a pool, and if it succeeds on a default pool, goes on with that pool's card.
+fn after(
+    call: &Call<impl Fn() -> CUresult>,
+    pool: CUmemoryPool,
+    then: impl FnOnce(usize) -> CUresult,
+) -> CUresult {
+    match call.forward() {
+        sys::CUDA_SUCCESS if call.state.pool != PoolMode::None => call
+            .state
+            .default_pools
+            .card_of(&call.state.engine, pool)
+            .map_or(sys::CUDA_SUCCESS, then),
+        result => result,
+    }
+}
+
+pub fn choose(
+    call: &Call<impl Fn() -> CUresult>,
+    location: CUmemLocation,
+    pool: CUmemoryPool,
+) -> CUresult {
+    let (result, pools) = (call.forward(), &call.state.default_pools);
+    if let Some(card) = location
+        .card()
+        .filter(|&card| result == sys::CUDA_SUCCESS && card < MAX_CARDS)
+    {
+        if pools.handle(&call.state.engine, card) == Some(pool as usize) {
+            pools.replaced.fetch_and(!(1 << card), Ordering::Relaxed);
+        } else {
+            pools.replaced.fetch_or(1 << card, Ordering::Relaxed);
+        }
+    }
+    result
+}
+
+/// # Safety
+/// The arguments must be those of the call, here and below.
+pub unsafe fn choose_for(
+    call: &Call<impl Fn() -> CUresult>,
+    location: *const CUmemLocation,
+    kind: c_int,
+    pool: CUmemoryPool,
+) -> CUresult {
+    // SAFETY: the caller's promise.
+    match unsafe { location.as_ref() } {
+        Some(&location) if kind == sys::CU_MEM_ALLOCATION_TYPE_PINNED => {
+            choose(call, location, pool)
+        }
+        _ => call.forward(),
+    }
+}
+
+/// Adds our figure to the driver's, which covers what was forwarded to the same pool.
+pub unsafe fn attribute(
+    call: &Call<impl Fn() -> CUresult>,
+    pool: CUmemoryPool,
+    attribute: c_int,
+    value: *mut c_void,
+) -> CUresult {
+    after(call, pool, |card| {
+        let usage = call.state.engine.usage(card);
+        let ours = match attribute {
+            sys::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT => usage.reserved_bytes(),
+            sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => usage.peak_reserved_bytes,
+            sys::CU_MEMPOOL_ATTR_USED_MEM_CURRENT => usage.ordered_bytes,
+            sys::CU_MEMPOOL_ATTR_USED_MEM_HIGH => usage.peak_ordered_bytes,
+            _ => return sys::CUDA_SUCCESS,
+        };
+        let value = value.cast::<u64>();
+        // SAFETY: for these attributes the driver has just written 64 bits there.
+        unsafe { value.write_unaligned(value.read_unaligned() + ours) };
+        sys::CUDA_SUCCESS
+    })
+}
+
+/// The release threshold is the driver's alone: `--keep` says when our pages go back.
+pub fn set_attribute(
+    call: &Call<impl Fn() -> CUresult>,
+    pool: CUmemoryPool,
+    attribute: c_int,
+) -> CUresult {
+    after(call, pool, |card| {
+        match attribute {
+            sys::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => {
+                call.state.engine.restart_peak(card, Peak::Reserved)
+            }
+            sys::CU_MEMPOOL_ATTR_USED_MEM_HIGH => call.state.engine.restart_peak(card, Peak::Used),
+            _ => {}
+        }
+        sys::CUDA_SUCCESS
+    })
+}
+
+/// Like the driver's, this trim does not wait for the GPU.
+pub fn trim(call: &Call<impl Fn() -> CUresult>, pool: CUmemoryPool, keep_bytes: usize) -> CUresult {
+    after(call, pool, |card| {
+        let engine = &call.state.engine;
+        if engine.usage(card).reserved_bytes() > keep_bytes as u64 {
+            let _ = engine.trim(Some(card), Duration::ZERO);
+        }
+        sys::CUDA_SUCCESS
+    })
+}
+
+/// Access is granted and never taken back: a program that is right cannot tell.
+pub unsafe fn set_access(
+    call: &Call<impl Fn() -> CUresult>,
+    pool: CUmemoryPool,
+    list: *const CUmemAccessDesc,
+    count: usize,
+) -> CUresult {
+    after(call, pool, |card| {
+        // SAFETY: the driver has just read that many entries.
+        let list = (0..count).map(|index| unsafe { *list.add(index) });
+        let mut peers = list
+            .filter(|access| access.flags != sys::CU_MEM_ACCESS_FLAGS_PROT_NONE)
+            .filter_map(|access| access.location.card());
+        peers
+            .try_for_each(|peer| call.state.engine.allow_peer(card, peer as CUdevice))
+            .map_or_else(|error| refusal(&error), |()| sys::CUDA_SUCCESS)
+    })
+}
+
+/// The current context gains access to the memory of `peer`'s card.
+pub unsafe fn enable_peer(call: &Call<impl Fn() -> CUresult>, peer: CUcontext) -> CUresult {
+    let (result, engine) = (call.forward(), &call.state.engine);
+    if result != sys::CUDA_SUCCESS || call.state.pool == PoolMode::None || !process::is_running() {
+        return result;
+    }
+    let allowed = engine.current().and_then(|(_, here)| {
+        // SAFETY: the driver has just accepted it as a context.
+        let there = engine
+            .driver()
+            .device_of(unsafe { Context::from_raw(peer) })?;
+        engine.allow_peer(there as usize, here as CUdevice)
+    });
+    allowed.map_or_else(|error| refusal(&error), |()| sys::CUDA_SUCCESS)
+}

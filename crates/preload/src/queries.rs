@@ -1,0 +1,89 @@
+//! Questions about a pooled address. The driver would answer for the page, or for the whole range.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::sync::Once;
+
+use ebbtide_cuda::sys::{self, CUdeviceptr, CUresult};
+
+use crate::hooks::Call;
+use crate::state::say;
+
+/// # Safety
+/// The arguments must be those of the call, here and below.
+pub unsafe fn address_range(
+    call: &Call<impl Fn() -> CUresult>,
+    base: *mut CUdeviceptr,
+    bytes: *mut usize,
+    address: CUdeviceptr,
+) -> CUresult {
+    let result = call.forward();
+    if let Some(block) = call
+        .state
+        .engine
+        .block_at(address)
+        .filter(|_| result == sys::CUDA_SUCCESS)
+    {
+        // SAFETY: each output is null, or the driver has just written through it.
+        unsafe {
+            base.as_mut()
+                .into_iter()
+                .for_each(|base| *base = block.address);
+            bytes
+                .as_mut()
+                .into_iter()
+                .for_each(|bytes| *bytes = block.bytes as usize);
+        }
+    }
+    result
+}
+
+pub unsafe fn attributes(
+    call: &Call<impl Fn() -> CUresult>,
+    count: c_uint,
+    attributes: *const c_int,
+    values: *const *mut c_void,
+    address: CUdeviceptr,
+) -> CUresult {
+    let (result, state) = (call.forward(), call.state);
+    let Some(block) = state
+        .engine
+        .block_at(address)
+        .filter(|_| result == sys::CUDA_SUCCESS)
+    else {
+        return result;
+    };
+    for index in 0..count as usize {
+        // SAFETY: the driver has just read both lists.
+        let (attribute, value) = unsafe { (*attributes.add(index), *values.add(index)) };
+        let answer = match attribute {
+            sys::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR => Some(block.address),
+            sys::CU_POINTER_ATTRIBUTE_RANGE_SIZE => Some(block.bytes),
+            sys::CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE if block.ordered => state
+                .default_pools
+                .handle(&state.engine, block.card)
+                .map(|pool| pool as u64),
+            sys::CU_POINTER_ATTRIBUTE_CONTEXT => state
+                .direct
+                .get(block.address)
+                .and_then(|entry| entry.context())
+                .map(|context| context.as_raw() as u64),
+            _ => None,
+        };
+        if let Some(answer) = answer.filter(|_| !value.is_null()) {
+            // SAFETY: each of these attributes is 64 bits wide.
+            unsafe { value.cast::<u64>().write_unaligned(answer) };
+        }
+    }
+    result
+}
+
+pub fn ipc_handle(call: &Call<impl Fn() -> CUresult>, address: CUdeviceptr) -> CUresult {
+    let result = call.forward();
+    if result != sys::CUDA_SUCCESS && call.state.engine.block_at(address).is_some() {
+        static SAID: Once = Once::new();
+        SAID.call_once(|| {
+            say("a pooled block cannot be shared through legacy CUDA IPC; run with --pool none")
+        });
+    }
+    result
+}
