@@ -3,10 +3,6 @@
 import os
 from pathlib import Path
 
-import pytest
-
-pytest.register_assert_rewrite("support.cards", "support.processes")
-
 ROOT = Path(__file__).resolve().parents[2]
 BIN = (ROOT / os.environ.get("EBBTIDE_TEST_BIN", "target/debug")).resolve()
 EBBTIDE = BIN / "ebbtide"

@@ -27,12 +27,12 @@ class Outcome:
 
     def passed(self):
         """Asserts that a scenario ran to its end."""
-        assert self.status == 0, self.stderr
-        assert self.stdout.endswith("ok\n"), self.stderr
+        assert self.status == 0, f"status {self.status}\n{self.stderr}"
+        assert self.stdout.endswith("ok\n"), self.stdout + self.stderr
         return self
 
     def passed_quietly(self):
-        assert self.passed().messages == []
+        assert self.passed().messages == [], self.stderr
         return self
 
 
