@@ -42,7 +42,7 @@ pub(crate) struct Card {
 
 /// Addresses cost nothing, and a moved page's old one stays in use until the GPU catches up.
 fn address_bytes(total_bytes: u64) -> u64 {
-    (total_bytes.next_multiple_of(GRANULE) * 8).clamp(64 << 30, 8 << 40)
+    (total_bytes.next_multiple_of(GRANULE) * 32).clamp(256 << 30, 8 << 40)
 }
 
 impl Card {

@@ -68,7 +68,7 @@ impl fmt::Display for Shortage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "out of memory on GPU {}: asked for {}, {} free of {}{} ({} live, {} held); free some blocks first, or ask for less",
+            "out of memory on GPU {}: asked for {}, {} free of {}{} ({} live, {} held), and nothing more could be reclaimed",
             self.card,
             Bytes(self.asked_bytes),
             Bytes(self.free_bytes),

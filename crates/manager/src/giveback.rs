@@ -143,12 +143,12 @@ impl Engine {
         let running = || process::is_running() && !self.background.stopping.load(Ordering::Relaxed);
         if owed {
             card.trim_owed.store(!idle, Ordering::Relaxed);
-            card.release(fenced, running);
+            card.release(fenced, 0, running);
         } else if now - watch.active_at >= keep {
-            card.release(fenced, || {
+            card.release(fenced, 0, || {
                 running() && card.with_pool(|pool| pool.usage().allocations) == allocations
             });
         }
-        card.release(watch.aged, running);
+        card.release(watch.aged, 0, running);
     }
 }

@@ -178,7 +178,7 @@ impl Engine {
             if !could_fit(&shortage(card, bytes)) {
                 return;
             }
-            let _ = self.trim_card(card, patience);
+            let _ = self.trim_card(card, 0, patience);
             if retry() {
                 return;
             }
@@ -197,11 +197,18 @@ impl Engine {
             .cards_in_use()
             .filter(|each| card.is_none_or(|card| card == each.index()));
         cards
-            .map(|card| self.trim_card(card, deadline.saturating_duration_since(Instant::now())))
+            .map(|card| self.trim_card(card, 0, deadline.saturating_duration_since(Instant::now())))
             .sum()
     }
 
-    fn trim_card(&self, card: &Card, patience: Duration) -> Result<u64, Error> {
+    /// Releases a card's free pages down to `keep_bytes` reserved, without waiting for the GPU.
+    pub fn trim_to(&self, card: usize, keep_bytes: u64) {
+        if let Some(card) = self.card_in_use(card).filter(|_| process::is_running()) {
+            let _ = self.trim_card(card, keep_bytes, Duration::ZERO);
+        }
+    }
+
+    fn trim_card(&self, card: &Card, keep_bytes: u64, patience: Duration) -> Result<u64, Error> {
         let _relaxed = self.driver.relax();
         let wanted = card.with_pool(|pool| pool.now());
         let mut waiting = Waiting::new(patience);
@@ -213,12 +220,13 @@ impl Engine {
                 .map(|pass| self.advance_round_or_wait(card, &pass))
                 .transpose()?;
             if idle != Some(true) && !waiting.goes_on(self) {
-                card.trim_owed.store(true, Ordering::Relaxed);
+                card.trim_owed.fetch_or(keep_bytes == 0, Ordering::Relaxed);
                 break;
             }
         }
         Ok(card.release(
             wanted.max(card.with_pool(|pool| pool.fenced())),
+            keep_bytes,
             process::is_running,
         ))
     }

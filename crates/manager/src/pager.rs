@@ -40,8 +40,13 @@ impl Card {
     }
 
     /// Unmaps and releases what is fenced and has been unused since the mark, for as long as
-    /// `go_on` says. Returns how much went back to the driver.
-    pub(crate) fn release(&self, unused_since: Mark, go_on: impl Fn() -> bool) -> u64 {
+    /// `go_on` says and at least `keep_bytes` stay reserved. Returns how much went back to the driver.
+    pub(crate) fn release(
+        &self,
+        unused_since: Mark,
+        keep_bytes: u64,
+        go_on: impl Fn() -> bool,
+    ) -> u64 {
         let Some(range) = self.range.get() else {
             return 0;
         };
@@ -51,7 +56,9 @@ impl Card {
             pager.retry_releases(self);
             // A page's memory returns only when its old addresses are unmapped too, so they go first.
             let progress = match pager.unmap_retired(self, range, BATCH) {
-                Ok(0) => pager.release_pages(self, range, unused_since, &mut released_bytes),
+                Ok(0) => {
+                    pager.release_pages(self, range, unused_since, keep_bytes, &mut released_bytes)
+                }
                 unmapped => unmapped.is_ok(),
             };
             if !progress {
@@ -212,12 +219,15 @@ impl Pager {
         card: &Card,
         range: &Reservation,
         unused_since: Mark,
+        keep_bytes: u64,
         released_bytes: &mut u64,
     ) -> bool {
         let spans = card.with_pool(|pool| pool.take_idle_pages(unused_since, BATCH));
         let mut more = !spans.is_empty();
         for span in spans {
-            if card.counted(range.unmap(span.offset, span.bytes)).is_ok() {
+            let spare =
+                card.with_pool(|pool| pool.usage().reserved_bytes()) - span.bytes >= keep_bytes;
+            if spare && card.counted(range.unmap(span.offset, span.bytes)).is_ok() {
                 self.unreleased.extend(self.pages.remove(&span.offset));
                 self.retry_releases(card);
                 card.with_pool(|pool| pool.released(span));

@@ -31,6 +31,9 @@ impl Owner {
 /// fit at the lowest address.
 type BySize = BTreeSet<(u64, u64)>;
 
+/// How many ranges and lanes one call may look at.
+const WALK_LIMIT: usize = 256;
+
 pub(crate) struct FreeRanges {
     layout: Layout,
     /// Keyed by end, because a block is cut from a range's start: the key then stays.
@@ -124,6 +127,52 @@ impl FreeRanges {
         Some(offset)
     }
 
+    /// Cuts `bytes` from the smallest run of neighbouring ranges that `lane` may use.
+    pub fn take_best_run(&mut self, bytes: u64, zone: Zone, lane: Option<LaneId>) -> Option<u64> {
+        // The best single range may be a piece of a longer run, and a block in the middle of that
+        // costs page moves later. So large ranges are walked, while they are few.
+        let count = |slot: usize| self.by_size[slot][zone as usize].len();
+        let few = zone == Zone::Large
+            && (0..self.by_size.len().min(WALK_LIMIT))
+                .map(count)
+                .sum::<usize>()
+                + self.by_size.len()
+                < WALK_LIMIT;
+        let run = if few {
+            self.walk_for_best(bytes, lane)
+        } else if let Some(offset) = self.take_best(bytes, zone, lane) {
+            return Some(offset);
+        } else {
+            self.runs(zone, lane)
+                .into_iter()
+                .filter(|run| run.bytes >= bytes)
+                .min_by_key(|run| run.bytes)
+        }?;
+        self.carve(Span::new(run.offset, bytes), |_, _| ());
+        Some(run.offset)
+    }
+
+    fn walk_for_best(&self, bytes: u64, lane: Option<LaneId>) -> Option<Span> {
+        let (mut best, mut run) = (None::<Span>, Span::new(0, 0));
+        let mut consider = |run: Span| {
+            if run.bytes >= bytes && best.is_none_or(|best| run.bytes < best.bytes) {
+                best = Some(run);
+            }
+        };
+        for (range, _) in self
+            .from(self.layout.large_start)
+            .filter(|(_, owner)| owner.admits(lane))
+        {
+            if range.offset == run.end() {
+                run.bytes += range.bytes;
+            } else {
+                consider(std::mem::replace(&mut run, range));
+            }
+        }
+        consider(run);
+        best
+    }
+
     /// Removes `span`, all of which must be free, and reports each piece with its owner.
     pub fn carve(&mut self, span: Span, mut taken: impl FnMut(Span, Owner)) {
         let mut offset = span.offset;
@@ -134,9 +183,14 @@ impl FreeRanges {
                 .filter(|(range, _)| range.offset <= offset)
                 .expect("a carved span is free");
             let end = range.end().min(span.end());
-            self.unlink(range, owner);
+            if end == range.end() {
+                self.unlink(range, owner);
+            } else {
+                self.sizes(range, owner)
+                    .remove(&(range.bytes, range.offset));
+                self.link(Span::between(end, range.end()), owner);
+            }
             self.link(Span::between(range.offset, offset), owner);
-            self.link(Span::between(end, range.end()), owner);
             taken(Span::between(offset, end), owner);
             offset = end;
         }

@@ -177,15 +177,7 @@ impl Pool {
         if let Some(lane) = lane {
             self.flush(lane, zone);
         }
-        self.free.take_best(bytes, zone, lane).or_else(|| {
-            let runs = self.free.runs(zone, lane);
-            let run = runs
-                .iter()
-                .filter(|run| run.bytes >= bytes)
-                .min_by_key(|run| run.bytes)?;
-            self.free.carve(Span::new(run.offset, bytes), |_, _| ());
-            Some(run.offset)
-        })
+        self.free.take_best_run(bytes, zone, lane)
     }
 
     #[inline(never)]

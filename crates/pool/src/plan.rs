@@ -15,6 +15,9 @@ const PAGES_IN_ZONE: u64 = 64;
 /// Pages made for blocks that would share them are smaller, since such blocks strand more.
 const SHARED_PAGES_IN_ZONE: u64 = 256;
 
+/// From this size, a block may get a stretch of addresses to itself.
+const BIG_BLOCK: u64 = 4 * LARGEST_PAGE;
+
 /// How freely a plan may take memory from the driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Growth {
@@ -171,16 +174,26 @@ impl Pool {
                 (upwards || self.space.room_before(run.offset) >= room_needed(run))
                     .then_some(Site { run, upwards })
             });
-        lengthened.max_by_key(|site| site.run.bytes).or_else(|| {
+        let lengthened = lengthened.max_by_key(|site| site.run.bytes);
+        let fresh = |margin: u64, below: u64| {
             let hole = self
                 .space
                 .holes(zone)
-                .find(|hole| hole.bytes >= bytes + LARGEST_PAGE)?;
-            Some(Site {
-                run: Span::new(hole.offset, 0),
-                upwards: true,
-            })
-        })
+                .find(|hole| hole.bytes >= bytes + LARGEST_PAGE + 2 * margin)?;
+            let run = Span::new(hole.offset + margin, 0);
+            (run.offset < below).then_some(Site { run, upwards: true })
+        };
+        // A big block that a run would hardly help starts a stretch of its own, with room on both
+        // sides: the next big block can then lengthen it, and smaller ones do not chop it up. The
+        // upper half of the addresses stays unbroken, for requests the size of the card.
+        let apart = bytes >= BIG_BLOCK && lengthened.is_none_or(|site| site.run.bytes < bytes / 8);
+        let margin = (4 * bytes).next_multiple_of(GRANULE);
+        let middle = self.layout.span(zone).offset + self.layout.span(zone).bytes / 2;
+        apart
+            .then(|| fresh(margin, middle))
+            .flatten()
+            .or(lengthened)
+            .or_else(|| fresh(0, u64::MAX))
     }
 
     /// Wholly free pages in the order in which they should move: out of the shortest runs first,
@@ -232,9 +245,10 @@ impl Pool {
             return vec![size];
         }
         // The last page ends with the block, so that freeing the block frees all these pages.
-        let total = missing.next_multiple_of(GRANULE);
-        (0..total.div_ceil(size))
-            .map(|page| size.min(total - page * size))
+        let granules = missing.div_ceil(GRANULE);
+        let count = granules.div_ceil(size / GRANULE);
+        (0..count)
+            .map(|page| (granules + page) / count * GRANULE)
             .collect()
     }
 

@@ -59,7 +59,7 @@ impl Zone {
     }
 }
 
-/// Where the zones lie: small blocks in the first quarter of the addresses, large ones in the rest.
+/// Where the zones lie: small blocks in the first eighth of the addresses, large ones in the rest.
 #[derive(Clone, Copy)]
 pub(crate) struct Layout {
     pub large_start: u64,
@@ -68,10 +68,10 @@ pub(crate) struct Layout {
 
 impl Layout {
     pub fn new(address_bytes: u64) -> Self {
-        assert!((8 * GRANULE..=1 << ADDRESS_BITS).contains(&address_bytes));
+        assert!((256 * GRANULE..=1 << ADDRESS_BITS).contains(&address_bytes));
         let granules = address_bytes / GRANULE;
         Self {
-            large_start: granules / 4 * GRANULE,
+            large_start: granules / 8 * GRANULE,
             end: granules * GRANULE,
         }
     }

@@ -208,7 +208,12 @@ pub unsafe extern "C" fn ebbtide_free(pointer: *mut c_void, stream: *mut c_void)
     }
     entry(|state| match alloc::free_pooled(state, address, stream) {
         Ok(()) => Ok(()),
-        Err(Error::Foreign(_)) if state.direct.get(address).is_some() => {
+        Err(Error::Foreign(_))
+            if state
+                .direct
+                .get(address)
+                .is_some_and(|entry| entry.context().is_none()) =>
+        {
             to_driver(state, address, stream)
         }
         Err(error) => Err(error.into()),

@@ -23,7 +23,7 @@ pub unsafe fn on_stream(
     stream: Stream,
 ) -> CUresult {
     let state = call.state;
-    if state.default_pools.any_replaced() {
+    if state.default_pools.ever_replaced() {
         let card = state.engine.card_of(stream).ok();
         if card.is_none_or(|card| state.default_pools.is_replaced(card)) {
             return room::forward(call, bytes as u64, || card);

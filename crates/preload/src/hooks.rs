@@ -132,6 +132,7 @@ hooks! { |call|
 
     cuDeviceSetMemPool(device: CUdevice, pool: CUmemoryPool) => pools::choose(&call, CUmemLocation::device(device), pool);
     cuMemSetMemPool(location: *const CUmemLocation, kind: c_int, pool: CUmemoryPool) => pools::choose_for(&call, location, kind, pool);
+    cuMemPoolDestroy(pool: CUmemoryPool) => pools::destroy(&call, pool);
     cuMemPoolGetAttribute(pool: CUmemoryPool, attribute: c_int, value: Ptr) => pools::attribute(&call, pool, attribute, value);
     cuMemPoolSetAttribute(pool: CUmemoryPool, attribute: c_int, value: Ptr) => pools::set_attribute(&call, pool, attribute);
     cuMemPoolTrimTo(pool: CUmemoryPool, keep_bytes: usize) => pools::trim(&call, pool, keep_bytes);

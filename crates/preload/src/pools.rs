@@ -2,8 +2,7 @@
 //! may reach it. Explicit pools stay the driver's.
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use ebbtide_cuda::Context;
 use ebbtide_cuda::sys::{
@@ -18,15 +17,18 @@ use crate::hooks::Call;
 pub struct DefaultPools {
     /// Each card's handle, or 0 until it is first needed.
     handles: [AtomicUsize; MAX_CARDS],
-    /// A bit for each card on which the program has made an explicit pool the current one.
-    replaced: AtomicU64,
+    /// The explicit pool that the program has made each card's current one, or 0.
+    replacements: [AtomicUsize; MAX_CARDS],
+    /// Spares the fast path a look at those, in programs that never replace a pool.
+    ever_replaced: AtomicBool,
 }
 
 impl Default for DefaultPools {
     fn default() -> Self {
         Self {
             handles: std::array::from_fn(|_| AtomicUsize::new(0)),
-            replaced: AtomicU64::new(0),
+            replacements: std::array::from_fn(|_| AtomicUsize::new(0)),
+            ever_replaced: AtomicBool::new(false),
         }
     }
 }
@@ -54,12 +56,14 @@ impl DefaultPools {
     }
 
     #[inline]
-    pub fn any_replaced(&self) -> bool {
-        self.replaced.load(Ordering::Relaxed) != 0
+    pub fn ever_replaced(&self) -> bool {
+        self.ever_replaced.load(Ordering::Relaxed)
     }
 
     pub fn is_replaced(&self, card: usize) -> bool {
-        card < MAX_CARDS && self.replaced.load(Ordering::Relaxed) >> card & 1 != 0
+        self.replacements
+            .get(card)
+            .is_some_and(|pool| pool.load(Ordering::Relaxed) != 0)
     }
 }
 
@@ -89,10 +93,24 @@ pub fn choose(
         .card()
         .filter(|&card| result == sys::CUDA_SUCCESS && card < MAX_CARDS)
     {
-        if pools.handle(&call.state.engine, card) == Some(pool as usize) {
-            pools.replaced.fetch_and(!(1 << card), Ordering::Relaxed);
-        } else {
-            pools.replaced.fetch_or(1 << card, Ordering::Relaxed);
+        let explicit = pools.handle(&call.state.engine, card) != Some(pool as usize);
+        pools.replacements[card].store(if explicit { pool as usize } else { 0 }, Ordering::Relaxed);
+        pools.ever_replaced.fetch_or(explicit, Ordering::Relaxed);
+    }
+    result
+}
+
+/// Destroying a card's current pool makes its default pool current again.
+pub fn destroy(call: &Call<impl Fn() -> CUresult>, pool: CUmemoryPool) -> CUresult {
+    let result = call.forward();
+    if result == sys::CUDA_SUCCESS {
+        for replacement in &call.state.default_pools.replacements {
+            let _ = replacement.compare_exchange(
+                pool as usize,
+                0,
+                Ordering::Relaxed,
+                Ordering::Relaxed,
+            );
         }
     }
     result
@@ -159,10 +177,7 @@ pub fn set_attribute(
 /// Like the driver's, this trim does not wait for the GPU.
 pub fn trim(call: &Call<impl Fn() -> CUresult>, pool: CUmemoryPool, keep_bytes: usize) -> CUresult {
     after(call, pool, |card| {
-        let engine = &call.state.engine;
-        if engine.usage(card).reserved_bytes() > keep_bytes as u64 {
-            let _ = engine.trim(Some(card), Duration::ZERO);
-        }
+        call.state.engine.trim_to(card, keep_bytes as u64);
         sys::CUDA_SUCCESS
     })
 }
