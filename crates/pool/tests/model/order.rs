@@ -1,0 +1,97 @@
+//! The model's GPU: which freed memory may still be in use, and which lanes are ordered after that.
+
+use ebbtide_pool::LaneId;
+
+use crate::memory::Extent;
+
+pub type Time = u64;
+
+/// Physical memory that work queued before its free may still touch.
+#[derive(Clone, Debug)]
+struct Pending {
+    extent: Extent,
+    freed: Time,
+    /// The lanes whose work follows the free, each from some moment on.
+    followers: Vec<(LaneId, Time)>,
+}
+
+impl Pending {
+    fn is_covered_by(&self, lane: LaneId, fence: Time) -> bool {
+        let mut followers = self.followers.iter();
+        followers.any(|&(follower, since)| follower == lane && since < fence)
+    }
+}
+
+#[derive(Default)]
+pub struct Order {
+    now: Time,
+    pending: Vec<Pending>,
+    /// When the latest completed context-wide fence began.
+    pub fenced: Time,
+}
+
+impl Order {
+    pub fn tick(&mut self) -> Time {
+        self.now += 1;
+        self.now
+    }
+
+    pub fn free(&mut self, extent: Extent, lane: LaneId, now: Time) {
+        self.pending.push(Pending {
+            extent,
+            freed: now,
+            followers: vec![(lane, now)],
+        });
+    }
+
+    /// Memory goes to `lane`, or with none to all lanes or the driver. Its next free follows this use.
+    pub fn hand_out(&mut self, extent: Extent, lane: Option<LaneId>) {
+        let hit = self.pending.extract_if(.., |it| it.extent.overlaps(extent));
+        for pending in hit.collect::<Vec<_>>() {
+            assert!(
+                lane.is_some_and(|lane| pending.is_covered_by(lane, Time::MAX)),
+                "{lane:?} got {pending:?} before a fence covered its free"
+            );
+            let Extent { start, end } = pending.extent;
+            for (start, end) in [(start, extent.start), (extent.end, end)] {
+                if start < end {
+                    self.pending.push(Pending {
+                        extent: Extent { start, end },
+                        ..pending.clone()
+                    });
+                }
+            }
+        }
+    }
+
+    pub fn settle(&mut self, lane: LaneId, fence: Time) {
+        self.pending.retain(|it| !it.is_covered_by(lane, fence));
+    }
+
+    pub fn adopt(&mut self, lane: LaneId, fence: Time, heir: LaneId) {
+        let now = self.tick();
+        for pending in &mut self.pending {
+            if pending.is_covered_by(lane, fence) {
+                pending.followers.push((heir, now));
+            }
+        }
+    }
+
+    pub fn settle_all(&mut self, fence: Time) {
+        self.pending.retain(|pending| pending.freed > fence);
+        self.fenced = self.fenced.max(fence);
+    }
+
+    /// The next lane of this name is another queue, which follows nothing.
+    pub fn remove_lane(&mut self, lane: LaneId) {
+        for pending in &mut self.pending {
+            pending.followers.retain(|&(follower, _)| follower != lane);
+            assert!(!pending.followers.is_empty(), "{pending:?} lost its lane");
+        }
+    }
+
+    pub fn pending_bytes(&self) -> u64 {
+        let extents = self.pending.iter().map(|pending| pending.extent);
+        extents.map(|extent| extent.end - extent.start).sum()
+    }
+}

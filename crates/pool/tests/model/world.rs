@@ -1,0 +1,224 @@
+//! The pool and its model side by side, and the calls that change no page.
+
+use ebbtide_pool::{ALIGNMENT, Block, LaneId, Mark, Pool, Request, Span};
+
+use crate::account::Account;
+use crate::memory::Memory;
+use crate::order::{Order, Time};
+use crate::steps::{Ask, Call, FreeOn, Pick, Step};
+
+/// More than any sequence of steps can use up.
+pub const ROOMY_ADDRESS_BYTES: u64 = 1 << 40;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Live {
+    pub span: Span,
+    pub lane: Option<LaneId>,
+}
+
+impl Live {
+    pub fn block(self) -> Block {
+        Block {
+            offset: self.span.offset,
+            bytes: self.span.bytes,
+            ordered: self.lane.is_some(),
+        }
+    }
+}
+
+pub struct World {
+    pub pool: Pool,
+    pub address_bytes: u64,
+    pub memory: Memory,
+    pub order: Order,
+    pub account: Account,
+    pub live: Vec<Live>,
+    pub freed_offsets: Vec<u64>,
+    pub lanes: Vec<LaneId>,
+    /// Fences stay listed once settled: they may be reported late, twice, and in any order.
+    lane_fences: Vec<(LaneId, Mark, Time)>,
+    pub context_fences: Vec<(Mark, Time)>,
+}
+
+/// Counts from the end, among the latest few, since old fences cover little.
+pub fn recent<T: Copy>(list: &[T], pick: Pick) -> Option<T> {
+    list.iter().rev().take(4).cycle().nth(pick).copied()
+}
+
+impl World {
+    pub fn new(address_bytes: u64) -> Self {
+        let mut pool = Pool::new(address_bytes);
+        Self {
+            lanes: vec![pool.add_lane(), pool.add_lane()],
+            pool,
+            address_bytes,
+            memory: Memory::default(),
+            order: Order::default(),
+            account: Account::default(),
+            live: Vec::new(),
+            freed_offsets: Vec::new(),
+            lane_fences: Vec::new(),
+            context_fences: Vec::new(),
+        }
+    }
+
+    pub fn take(&mut self, step: &Step) {
+        match *step {
+            Step::Simple(call) => self.call(call),
+            Step::Serve {
+                ask,
+                growth,
+                budget_bytes,
+                ref meanwhile,
+                ending,
+            } => {
+                // Any request may be refused while memory is pending. `Squeeze` judges refusals.
+                let _ = self.serve(ask, growth, budget_bytes, meanwhile, ending);
+            }
+            Step::Squeeze(ask, margin) => self.squeeze(ask, margin),
+            Step::Release {
+                unused_since,
+                count,
+                ref meanwhile,
+                kept,
+            } => self.release(unused_since, count, meanwhile, kept),
+            Step::Trim => self.trim(),
+            Step::RemoveLane(pick) => self.remove_lane(pick),
+            Step::CountCached => self.check_cached(),
+        }
+        self.pool.check_invariants();
+        self.check();
+    }
+
+    /// Whatever happened, everything can be freed and given back.
+    pub fn wind_up(&mut self) {
+        self.take(&Step::Trim);
+        while !self.live.is_empty() {
+            self.free(0, FreeOn::OwnLane);
+        }
+        self.take(&Step::Trim);
+        let usage = self.pool.usage();
+        assert_eq!(usage.held_bytes, usage.forwarded_bytes);
+    }
+
+    pub fn call(&mut self, call: Call) {
+        match call {
+            Call::Allocate(ask) => {
+                self.allocate(self.request(ask));
+            }
+            Call::Free(pick, on) => self.free(pick, on),
+            Call::FreeNoBlock(near, distance) => self.free_no_block(near, distance),
+            Call::Mark(pick) => {
+                let lane = self.lane(pick);
+                let fence = (lane, self.pool.mark(lane), self.order.tick());
+                self.lane_fences.push(fence);
+            }
+            Call::Settle(pick) => {
+                if let Some((lane, mark, time)) = recent(&self.lane_fences, pick) {
+                    self.pool.settle(lane, mark);
+                    self.order.settle(lane, time);
+                }
+            }
+            Call::Adopt(pick, heir) => {
+                if let Some((lane, mark, time)) = recent(&self.lane_fences, pick) {
+                    let heir = self.lane(heir);
+                    self.pool.adopt(lane, mark, heir);
+                    self.order.adopt(lane, time, heir);
+                }
+            }
+            Call::MarkAll => {
+                let fence = (self.pool.mark_all(), self.order.tick());
+                self.context_fences.push(fence);
+            }
+            Call::SettleAll(pick) => {
+                if let Some((mark, time)) = recent(&self.context_fences, pick) {
+                    self.pool.settle_all(mark);
+                    self.order.settle_all(time);
+                }
+            }
+            Call::Unmap(count) => self.unmap(count),
+            Call::AddLane => {
+                let lane = self.pool.add_lane();
+                assert!(!self.lanes.contains(&lane), "{lane:?} is in use");
+                self.lanes.push(lane);
+            }
+            Call::AddForwarded(bytes) => self.add_forwarded(bytes),
+            Call::RemoveForwarded(pick) => self.remove_forwarded(pick),
+            Call::RestartPeaks => self.restart_peaks(),
+        }
+    }
+
+    fn lane(&self, pick: Pick) -> LaneId {
+        self.lanes[pick % self.lanes.len()]
+    }
+
+    pub fn request(&self, ask: Ask) -> Request {
+        Request {
+            bytes: ask.bytes,
+            lane: ask.lane.map(|pick| self.lane(pick)),
+        }
+    }
+
+    /// Says whether the pool had room.
+    pub fn allocate(&mut self, request: Request) -> bool {
+        let offset = self.pool.allocate(request);
+        offset.map(|offset| self.admit(offset, request)).is_some()
+    }
+
+    pub fn admit(&mut self, offset: u64, Request { bytes, lane }: Request) {
+        assert!(offset.is_multiple_of(ALIGNMENT));
+        let span = Span { offset, bytes };
+        // The padding is the block's too, and changes lanes with it.
+        let bytes = bytes.next_multiple_of(ALIGNMENT);
+        for extent in self.memory.extents(Span { offset, bytes }) {
+            self.order.hand_out(extent, lane);
+        }
+        self.live.push(Live { span, lane });
+        self.account.allocations += 1;
+    }
+
+    fn free(&mut self, pick: Pick, on: FreeOn) {
+        if self.live.is_empty() {
+            return;
+        }
+        let live = self.live.swap_remove(pick % self.live.len());
+        let lane = match on {
+            FreeOn::OwnLane => live.lane.filter(|lane| self.lanes.contains(lane)),
+            FreeOn::Lane(pick) => Some(self.lane(pick)),
+            FreeOn::NoLane => None,
+        };
+        assert_eq!(self.pool.free(live.span.offset, lane), Some(live.block()));
+        let now = self.order.tick();
+        self.memory.note_free(live.span, now);
+        if let Some(lane) = lane {
+            for extent in self.memory.extents(live.span) {
+                self.order.free(extent, lane, now);
+            }
+        }
+        self.freed_offsets.push(live.span.offset);
+    }
+
+    fn free_no_block(&mut self, near: Pick, distance: i64) {
+        let starts: Vec<_> = self.live.iter().map(|live| live.span.offset).collect();
+        let known = [&starts[..], &self.freed_offsets, &[0, self.address_bytes]].concat();
+        let offset = known[near % known.len()].wrapping_add_signed(distance);
+        if !starts.contains(&offset) {
+            assert_eq!(self.pool.free(offset, Some(self.lane(near))), None);
+            assert_eq!(self.pool.free(offset, None), None);
+        }
+    }
+
+    fn remove_lane(&mut self, pick: Pick) {
+        if self.lanes.len() == 1 {
+            return;
+        }
+        let lane = self.lane(pick);
+        let pending = self.pool.has_pending(lane);
+        assert_eq!(self.pool.remove_lane(lane), !pending);
+        if !pending {
+            self.order.remove_lane(lane);
+            self.lanes.retain(|&other| other != lane);
+            self.lane_fences.retain(|&(other, ..)| other != lane);
+        }
+    }
+}
