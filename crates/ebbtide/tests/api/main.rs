@@ -1,0 +1,9 @@
+//! The public API, on the simulated card.
+
+mod buffers;
+mod errors;
+mod giving_back;
+mod no_driver;
+mod streams;
+mod support;
+mod under_run;
