@@ -125,6 +125,12 @@ impl Event {
         ready(unsafe { call!(self.driver, cuEventQuery(self.raw())) })
     }
 
+    /// Waits for the work that the event stands for.
+    pub fn wait(&self) -> Result<(), Error> {
+        // SAFETY: the handle is alive.
+        unsafe { call!(self.driver, cuEventSynchronize(self.raw())) }
+    }
+
     /// Makes later work on `stream` wait for the event. The host does not wait.
     pub fn precede(&self, stream: Stream) -> Result<(), Error> {
         // SAFETY: both handles are alive.

@@ -96,6 +96,13 @@ pub struct CUmemAccessDesc {
     pub flags: c_int,
 }
 
+/// The fields of a launch's configuration up to its stream. Only ever read through a pointer.
+#[repr(C)]
+pub struct CUlaunchConfig {
+    pub dimensions: [c_uint; 7],
+    pub hStream: CUstream,
+}
+
 macro_rules! table {
     ($($name:ident($($arg:ty),*);)*) => {
         /// The entry points that ebbtide itself calls. One that the driver lacks is `None`.
@@ -154,6 +161,7 @@ table! {
     cuEventDestroy_v2(CUevent);
     cuEventRecord(CUevent, CUstream);
     cuEventQuery(CUevent);
+    cuEventSynchronize(CUevent);
     cuMemAllocAsync(*mut CUdeviceptr, usize, CUstream);
     cuMemFreeAsync(CUdeviceptr, CUstream);
     cuMemGetInfo_v2(*mut usize, *mut usize);

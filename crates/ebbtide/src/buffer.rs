@@ -137,12 +137,14 @@ impl<T> Drop for Buffer<T> {
         if self.address != 0
             && let Ok(_entered) = self.stream.enter_if_default()
         {
-            // A free fails only in a capture, a fork or a faulted context, where leaking is right.
-            let _ = self
-                .stream
-                .manager()
-                .backend()
-                .free(self.address, self.stream.handle());
+            // A free that fails twice is in a capture, a fork or a faulted context, where leaking is right.
+            let free = || {
+                self.stream
+                    .manager()
+                    .backend()
+                    .free(self.address, self.stream.handle())
+            };
+            let _ = free().or_else(|_| free());
         }
     }
 }

@@ -15,8 +15,9 @@ use crate::{Error, Stats, Stream};
 
 /// The pool of one card, in its primary context: the one that the CUDA runtime and cudarc use.
 ///
-/// Clones share the pool. It ends, and gives all its memory back, with the last clone, stream or
-/// buffer. Under `ebbtide run` it is the process's one pool, which the other libraries draw on too.
+/// Clones share the pool. It ends with the last clone, stream or buffer: that drop waits for the
+/// GPU, and gives all memory back. Under `ebbtide run` it is the process's one pool instead, which
+/// the other libraries draw on too.
 #[derive(Clone)]
 pub struct Manager(Arc<Inner>);
 
@@ -61,7 +62,8 @@ impl Builder {
         }
     }
 
-    /// The most that this manager may hold. It then has a pool of its own, even under `ebbtide run`.
+    /// The most that this manager may hold. It then has a pool of its own, and behaves as it does
+    /// outside `ebbtide run` even under it.
     pub fn limit(self, bytes: u64) -> Self {
         Self {
             limit_bytes: Some(bytes),
@@ -95,6 +97,7 @@ impl Builder {
                     sight: Sight::Blind,
                     keep: self.keep,
                     limit_bytes: self.limit_bytes,
+                    rdma: false,
                 },
             )),
         };

@@ -8,11 +8,11 @@ use ebbtide_cuda::{Driver, Reservation};
 use ebbtide_pool::{GRANULE, LaneId, Pool, Request};
 use parking_lot::Mutex;
 
-use crate::Error;
 use crate::lane::Lane;
 use crate::lanes::Lanes;
 use crate::pager::Pager;
 use crate::round::Round;
+use crate::{Error, Options};
 
 pub(crate) struct State {
     pub pool: Pool,
@@ -49,23 +49,24 @@ impl Card {
     pub fn new(
         driver: &'static Driver,
         device: CUdevice,
-        limit_bytes: Option<u64>,
+        options: &Options,
     ) -> Result<Self, Error> {
         let total_bytes = driver.total_bytes(device)?;
         let can_map = driver.device_has(
             device,
             sys::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
         )? && GRANULE.is_multiple_of(driver.granularity(device)?);
-        let rdma = driver.device_has(
-            device,
-            sys::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
-        )?;
+        let rdma = options.rdma
+            && driver.device_has(
+                device,
+                sys::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+            )?;
         let mut pool = Pool::new(address_bytes(total_bytes));
         Ok(Self {
             driver,
             device,
             total_bytes,
-            limit_bytes,
+            limit_bytes: options.limit_bytes,
             unordered: pool.add_lane(),
             state: Mutex::new(State {
                 pool,

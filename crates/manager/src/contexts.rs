@@ -1,6 +1,7 @@
 //! The contexts that we know of. We hold no reference to any: each is forgotten when it ends.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use ebbtide_cuda::sys::CUdevice;
 use ebbtide_cuda::{Context, Driver};
@@ -16,12 +17,15 @@ struct Known {
 }
 
 #[derive(Default)]
-pub(crate) struct Contexts(Mutex<HashMap<Context, Known>>);
+pub(crate) struct Contexts {
+    known: Mutex<HashMap<Context, Known>>,
+    ended: AtomicU64,
+}
 
 impl Contexts {
     /// Remembers a live context, and returns its card.
     pub fn note(&self, driver: &Driver, context: Context) -> Result<CUdevice, Error> {
-        if let Some(known) = self.0.lock().get(&context) {
+        if let Some(known) = self.known.lock().get(&context) {
             return Ok(known.device);
         }
         let known = Known {
@@ -29,16 +33,22 @@ impl Contexts {
             id: driver.context_id(context).ok(),
             has_blocking_streams: false,
         };
-        Ok(self.0.lock().entry(context).or_insert(known).device)
+        Ok(self.known.lock().entry(context).or_insert(known).device)
     }
 
     pub fn forget(&self, context: Context) {
-        self.0.lock().remove(&context);
+        self.known.lock().remove(&context);
+        self.ended.fetch_add(1, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub fn ended(&self) -> u64 {
+        self.ended.load(Ordering::Relaxed)
     }
 
     /// The live contexts that are on one of `devices`, or among `others`.
     pub fn reaching(&self, devices: &[CUdevice], others: &[Context]) -> Vec<Context> {
-        let known = self.0.lock();
+        let known = self.known.lock();
         let reaching = known
             .iter()
             .filter(|(context, known)| devices.contains(&known.device) || others.contains(context));
@@ -46,7 +56,7 @@ impl Contexts {
     }
 
     pub fn has_blocking_streams(&self, context: Context) -> bool {
-        self.0
+        self.known
             .lock()
             .get(&context)
             .is_some_and(|known| known.has_blocking_streams)
@@ -54,7 +64,7 @@ impl Contexts {
 
     /// Says whether this is news.
     pub fn note_blocking_stream(&self, context: Context) -> bool {
-        self.0
+        self.known
             .lock()
             .get_mut(&context)
             .is_some_and(|known| !std::mem::replace(&mut known.has_blocking_streams, true))
@@ -63,7 +73,7 @@ impl Contexts {
     /// The contexts that were reset since they were noted. Without hooks, nobody tells us.
     pub fn ended_unseen(&self, driver: &Driver) -> Vec<Context> {
         let ids: Vec<_> = self
-            .0
+            .known
             .lock()
             .iter()
             .filter_map(|(&context, known)| Some((context, known.id?)))

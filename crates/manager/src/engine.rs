@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use ebbtide_cuda::sys::CUdevice;
-use ebbtide_cuda::{Context, Driver, Event, Stream};
+use ebbtide_cuda::{Allocation, Context, Driver, Event, Stream};
 use ebbtide_pool::{LaneId, Request};
 
 use crate::card::Card;
@@ -18,6 +18,9 @@ use crate::{Error, process};
 
 /// How many cards one process can have pools on.
 pub const MAX_CARDS: usize = 64;
+
+/// A lazy lane is fenced once its frees pass this fraction of the card.
+const UNFENCED_SHARE: u64 = 64;
 
 /// What the engine is told of the program's own driver calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +40,9 @@ pub struct Options {
     pub keep: Option<Duration>,
     /// The most that each card's pool may hold.
     pub limit_bytes: Option<u64>,
+    /// Whether network cards must be able to reach pooled memory, as they can `cuMemAlloc`'s. It
+    /// makes page work a fifth slower.
+    pub rdma: bool,
 }
 
 /// A pooled block.
@@ -152,12 +158,29 @@ impl Engine {
             key => key?,
         };
         {
-            let state = &mut *card.state.lock();
+            let mut state = card.state.lock();
             if let Some(route) = state.lanes.route(key).filter(|route| route.lazy) {
-                return freed(card, address, state.pool.free(offset, Some(route.lane)));
+                let block = state.pool.free(offset, Some(route.lane));
+                let much =
+                    state.pool.unmarked_bytes(route.lane) > card.total_bytes / UNFENCED_SHARE;
+                drop(state);
+                if much {
+                    self.fence_early(card, key);
+                }
+                return freed(card, address, block);
             }
         }
         self.free_slowly(card, address, offset, stream, key)
+    }
+
+    /// A lazy fence lands behind whatever the stream was given since the free. A short stream that
+    /// adopts the memory would then wait for that work too, which may in turn be waiting for it.
+    #[cold]
+    fn fence_early(&self, card: &Card, key: StreamKey) {
+        let lane = card.state.lock().lanes.get(key);
+        if let (Some(lane), Some(pass)) = (lane, self.pass()) {
+            lane.fence_now(card, &pass);
+        }
     }
 
     #[inline(never)]
@@ -187,14 +210,30 @@ impl Engine {
     /// Waits for all work in `context`, as `cuMemFree` does, and frees a block.
     pub fn free_after_waiting(&self, address: u64, context: Context) -> Result<Block, Error> {
         let (card, offset) = self.owner_of(address)?;
-        let waited = self
-            .pass()
-            .map(|_pass| self.driver.synchronize(context))
-            .transpose()?
-            .is_some();
+        let waited = process::is_running() && self.wait_for(context)?;
         let devices = card.state.lock().devices_with_access.clone();
         let finished = waited && self.contexts.reaching(&devices, &[]) == [context];
         free_on(card, address, offset, (!finished).then_some(card.unordered))
+    }
+
+    /// Says whether the wait was a fence of ours. It holds no pass meanwhile: the work may need
+    /// another thread, which may be about to close the gate.
+    fn wait_for(&self, context: Context) -> Result<bool, Error> {
+        let fence = self.pass().and_then(|_pass| {
+            let event = Event::new(self.driver, context).ok()?;
+            event.record_context(context).is_ok().then_some(event)
+        });
+        if let Some(fence) = fence {
+            let _relaxed = self.driver.relax();
+            fence.wait()?;
+            return Ok(true);
+        }
+        // In a capture, or on an older driver, a real free waits, or fails, as the program's would.
+        let _entered = self.driver.enter(context)?;
+        match Allocation::new(self.driver, 1) {
+            Err(error) if !error.is_out_of_memory() => Err(error.into()),
+            _ => Ok(false),
+        }
     }
 
     /// The live block that contains `address`.
@@ -272,16 +311,18 @@ impl Engine {
         if stream == Stream::PER_THREAD {
             self.note_blocking_stream(context);
         }
+        let blocking = !stream.is_default() && self.driver.stream_is_blocking(stream)?;
         let event = Event::new(self.driver, context)?;
 
         let state = &mut *card.state.lock();
         if let Some(lane) = state.lanes.get(key) {
             return Ok(lane);
         }
-        // No other thread can name a per-thread stream. And a free on the legacy stream is a barrier
-        // between the blocking streams, which a program may rely on, so its event cannot wait.
+        // Between the legacy stream and the blocking ones, a free is a barrier that a program may rely
+        // on, so its event cannot wait. And no other thread can name a per-thread stream.
         let lazy = self.options.sight == Sight::Hooked
             && stream != Stream::PER_THREAD
+            && !blocking
             && !(stream == Stream::LEGACY && self.contexts.has_blocking_streams(context));
         let lane = Arc::new(Lane::new(
             state.pool.add_lane(),
@@ -332,7 +373,7 @@ impl Engine {
             return Err(Error::NoSuchCard { card: index, count });
         }
         process::watch();
-        let card = Card::new(self.driver, index as CUdevice, self.options.limit_bytes)?;
+        let card = Card::new(self.driver, index as CUdevice, &self.options)?;
         self.card_count.fetch_max(index + 1, Ordering::Release);
         Ok(self.cards[index].get_or_init(|| Box::new(card)))
     }

@@ -11,10 +11,11 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use ebbtide_pool::Mark;
+use ebbtide_settings::MAX_DURATION;
 use parking_lot::Mutex;
 
 use crate::card::Card;
-use crate::{Engine, TRIM_PATIENCE, process};
+use crate::{Engine, process};
 
 const BUSY_FACTOR: u32 = 10;
 
@@ -39,7 +40,10 @@ impl Engine {
         let Some(keep) = self.options.keep else {
             return;
         };
-        let mut thread = self.background.thread.lock();
+        // Spawning takes the loader's lock, which another allocating thread may hold: never wait here.
+        let Some(mut thread) = self.background.thread.try_lock() else {
+            return;
+        };
         if let (None, Some(engine)) = (&*thread, self.this.upgrade()) {
             let builder = thread::Builder::new().name("ebbtide".into());
             // With no thread to be had, the ladder and trims still work, and the next growth tries again.
@@ -48,7 +52,7 @@ impl Engine {
         }
     }
 
-    /// Stops the background thread, and gives back what is free. Nothing is allocated afterwards.
+    /// Stops the background thread, waits for the GPU, and gives back what is free.
     pub fn close(&self) {
         if !process::is_running() {
             return;
@@ -58,7 +62,7 @@ impl Engine {
             thread.thread().unpark();
             let _ = thread.join();
         }
-        let _ = self.trim(None, TRIM_PATIENCE);
+        let _ = self.trim(None, MAX_DURATION);
     }
 
     fn give_back(&self, keep: Duration) {

@@ -1,12 +1,13 @@
 //! What is tried, in order, for a request that no free range serves: frees that have finished on
 //! other streams, then more pages, and when those are refused, the ladder.
 
+use std::cmp::Reverse;
 use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use ebbtide_cuda::{Context, Reservation, Stream};
-use ebbtide_pool::{Growth, Request};
+use ebbtide_pool::{GRANULE, Growth, Pool, Request};
 
 use crate::card::Card;
 use crate::lane::Lane;
@@ -87,9 +88,12 @@ impl Engine {
     /// Polls the other streams. Making one stream wait for another would tie together work that the
     /// program left free, so that is kept for when memory is short.
     fn reuse_finished(&self, card: &Card, request: Request) -> Option<u64> {
+        if card.with_pool(|pool| pool.prefers_growth(request)) {
+            return None;
+        }
         let pass = self.pass()?;
         let lanes = card.pending_lanes(request.lane);
-        lanes
+        let offset = lanes
             .iter()
             .filter(|lane| lane.settle(card, &pass))
             .find_map(|_| card.place(request))
@@ -98,7 +102,9 @@ impl Engine {
                     && card.with_pool(|pool| pool.has_pending(card.unordered));
                 due.then(|| self.advance_round(card, &pass))?.ok()?;
                 card.place(request)
-            })
+            })?;
+        card.with_pool(Pool::note_borrow);
+        Some(offset)
     }
 
     fn grow(
@@ -149,7 +155,12 @@ impl Engine {
         let Some((heir, stream)) = order else {
             return served;
         };
-        for lane in card.pending_lanes(request.lane) {
+        // The fullest first, so that the stream waits for as few others as can be, and none for crumbs.
+        let pending_bytes = |lane: &Lane| card.with_pool(|pool| pool.pending_bytes_on(lane.id));
+        let mut lanes = card.pending_lanes(request.lane);
+        lanes.retain(|lane| pending_bytes(lane) >= request.bytes.min(GRANULE / 2));
+        lanes.sort_by_cached_key(|lane| Reverse(pending_bytes(lane)));
+        for lane in lanes {
             if !matches!(served, Err(Refusal::Short { .. })) {
                 break;
             }

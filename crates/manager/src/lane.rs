@@ -90,6 +90,11 @@ impl Lane {
         Ok(event.record(stream)?)
     }
 
+    /// Fences the frees so far, in place of any fence under way.
+    pub fn fence_now(&self, card: &Card, _pass: &Pass<'_>) {
+        self.mark(card, &mut self.fence.lock());
+    }
+
     /// Frees for anyone what the stream has finished with. Never waits. Says whether there was any.
     pub fn settle(&self, card: &Card, _pass: &Pass<'_>) -> bool {
         let mut fence = self.fence.lock();

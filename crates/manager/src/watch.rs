@@ -12,6 +12,16 @@ impl Engine {
     /// Wraps a call that begins a capture. `begin` says whether it did.
     pub fn begin_capture(&self, stream: Stream, begin: impl FnOnce() -> bool) {
         process::watch();
+        // The last chance for a fence: a request during the capture may need what is pending now.
+        if let Some(pass) = self.pass() {
+            let _relaxed = self.driver.relax();
+            for card in self
+                .cards_in_use()
+                .filter(|card| card.with_pool(|pool| pool.may_release()))
+            {
+                let _ = self.advance_round(card, &pass);
+            }
+        }
         let closure = self.gate.close();
         // A stream that is being captured already must not be asked anything else.
         let fresh = self.driver.stream_is_capturing(stream) != Ok(true);
@@ -75,8 +85,8 @@ impl Engine {
                 let Some(lane) = card.state.lock().lanes.get(key) else {
                     continue;
                 };
-                let may_record = self.driver.stream_is_capturing(Stream::LEGACY) == Ok(false);
-                lane.stop_being_lazy(card, may_record, || {
+                let pass = self.pass();
+                lane.stop_being_lazy(card, pass.is_some(), || {
                     card.state.lock().lanes.refresh_hint(key);
                 });
             }
@@ -98,6 +108,12 @@ impl Engine {
             drop(closure);
             let _ = self.trim(None, Duration::ZERO);
         }
+    }
+
+    /// How many contexts have ended. A primary context has the same handle after a reset.
+    #[inline]
+    pub fn contexts_ended(&self) -> u64 {
+        self.contexts.ended()
     }
 
     fn forget_context(&self, context: Context) {

@@ -28,6 +28,24 @@ impl Pool {
             || self.free.of(Some(lane), 0).next().is_some()
     }
 
+    /// How much is pending on `lane`.
+    pub fn pending_bytes_on(&self, lane: LaneId) -> u64 {
+        let recent = self.lanes[lane.index()]
+            .recent
+            .iter()
+            .flat_map(|recent| recent.iter());
+        recent
+            .chain(self.free.of(Some(lane), 0))
+            .map(|span| span.bytes)
+            .sum()
+    }
+
+    /// About how much of that no mark covers yet. It costs nothing to read.
+    #[inline]
+    pub fn unmarked_bytes(&self, lane: LaneId) -> u64 {
+        self.lanes[lane.index()].unmarked_bytes
+    }
+
     /// Whether any lane but `own` has something pending.
     pub fn has_pending_besides(&self, own: Option<LaneId>) -> bool {
         self.lane_ids()
@@ -38,7 +56,7 @@ impl Pool {
     pub fn mark(&mut self, lane: LaneId) -> Mark {
         self.flush_lane(lane);
         let mark = self.tick();
-        self.lanes[lane.index()].generation = self.now;
+        self.lanes[lane.index()].begin_generation(self.now);
         mark
     }
 
@@ -60,7 +78,7 @@ impl Pool {
         let mark = self.tick();
         self.lanes
             .iter_mut()
-            .for_each(|lane| lane.generation = self.now);
+            .for_each(|lane| lane.begin_generation(self.now));
         mark
     }
 

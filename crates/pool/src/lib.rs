@@ -13,6 +13,8 @@ mod live;
 mod plan;
 mod recent;
 mod release;
+mod site;
+mod slack;
 mod space;
 mod usage;
 mod zone;
@@ -26,6 +28,7 @@ pub use zone::{ALIGNMENT, GRANULE, Span};
 use free::{FreeRanges, Owner};
 use live::LiveTable;
 use recent::Recent;
+use slack::Slack;
 use space::Space;
 use zone::{Layout, Zone};
 
@@ -54,6 +57,14 @@ struct Lane {
     recent: [Recent; 2],
     /// What this lane's frees are stamped with until its next fence.
     generation: Mark,
+    /// What was freed on it since its last mark, less what it has allocated since.
+    unmarked_bytes: u64,
+}
+
+impl Lane {
+    fn begin_generation(&mut self, now: Mark) {
+        (self.generation, self.unmarked_bytes) = (now, 0);
+    }
 }
 
 /// The blocks and pages of one reserved range. Offsets count from the start of that range.
@@ -69,6 +80,9 @@ pub struct Pool {
     /// The last mark whose context-wide fence has completed.
     fenced: Mark,
     usage: Usage,
+    slack: Slack,
+    /// The most free runs that the large zone has had at once.
+    most_runs: u64,
 }
 
 impl Pool {
@@ -86,6 +100,8 @@ impl Pool {
             now: Mark::FIRST,
             fenced: Mark::NEVER,
             usage: Usage::default(),
+            slack: Slack::default(),
+            most_runs: 0,
         }
     }
 
@@ -100,11 +116,12 @@ impl Pool {
             self.lanes.push(Lane {
                 recent: Default::default(),
                 generation: self.now,
+                unmarked_bytes: 0,
             });
             self.free.add_lane();
             LaneId(self.lanes.len() as u32 - 1)
         });
-        self.lanes[id.index()].generation = self.now;
+        self.lanes[id.index()].begin_generation(self.now);
         id
     }
 
@@ -123,9 +140,11 @@ impl Pool {
     pub fn allocate(&mut self, request: Request) -> Option<u64> {
         let bytes = zone::round(request.bytes);
         let zone = Zone::for_size(bytes);
-        let same_size = request
-            .lane
-            .and_then(|lane| self.lanes[lane.index()].recent[zone as usize].pop(bytes));
+        let same_size = request.lane.and_then(|lane| {
+            let lane = &mut self.lanes[lane.index()];
+            lane.unmarked_bytes = lane.unmarked_bytes.saturating_sub(bytes);
+            lane.recent[zone as usize].pop(bytes)
+        });
         let offset = match same_size {
             Some(offset) => offset,
             None => self.place(bytes, zone, request.lane)?,
@@ -142,7 +161,15 @@ impl Pool {
         self.usage.remove(block.bytes, block.ordered);
         let span = Span::new(offset, zone::round(block.bytes));
         let zone = Zone::for_size(span.bytes);
-        if !lane.is_some_and(|lane| self.lanes[lane.index()].recent[zone as usize].push(span)) {
+        if !block.ordered {
+            self.note_held();
+        }
+        let kept = lane.is_some_and(|lane| {
+            let lane = &mut self.lanes[lane.index()];
+            lane.unmarked_bytes += span.bytes;
+            lane.recent[zone as usize].push(span)
+        });
+        if !kept {
             self.free_past_recent(span, zone, lane);
         }
         Some(block)

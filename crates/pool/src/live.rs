@@ -1,4 +1,5 @@
 //! The live blocks, in tables indexed by address: a look-up is one load however many there are.
+//! With a million blocks that load misses the cache, so tiny blocks get the narrowest entries.
 
 use crate::zone::{ADDRESS_BITS, ALIGNMENT, LARGE, Layout, Zone};
 
@@ -13,131 +14,154 @@ pub struct Block {
     pub ordered: bool,
 }
 
-const SMALL_SIZE_BITS: u32 = LARGE.ilog2();
-const LARGE_START_SHIFT: u32 = ADDRESS_BITS + 1;
+/// Sizes below this fit a 16-bit entry, beside `ordered`.
+const TINY: u64 = 1 << 15;
 
-/// An entry of zero means that no block starts in its slot.
-pub(crate) struct LiveTable {
-    layout: Layout,
-    /// A slot for each `ALIGNMENT` bytes: the size, then `ordered`.
-    small: Vec<u32>,
-    /// A slot for each `LARGE` bytes, in which at most one large block can start: the size, `ordered`,
-    /// then where in the slot it starts.
-    large: Vec<u64>,
+/// Blocks of at least `SLOT` bytes, so that at most one starts in each `SLOT` of addresses. An entry
+/// holds the size, `ordered`, and where in its slot the block starts. Zero is no block.
+struct Sparse<const SLOT: u64> {
+    start: u64,
+    entries: Vec<u64>,
 }
 
-impl LiveTable {
-    pub fn new(layout: Layout) -> Self {
-        Self {
-            layout,
-            small: Vec::new(),
-            large: Vec::new(),
-        }
+impl<const SLOT: u64> Sparse<SLOT> {
+    #[inline]
+    fn slot(&self, offset: u64) -> usize {
+        ((offset - self.start) / SLOT) as usize
     }
 
-    /// Makes room for blocks that start before `end`.
-    pub fn cover(&mut self, end: u64) {
-        match self.layout.zone_at(end) {
-            Zone::Small => self
-                .small
-                .resize(self.small.len().max((end / ALIGNMENT) as usize), 0),
-            Zone::Large => self
-                .large
-                .resize(self.large.len().max(self.large_slot(end)), 0),
-        }
+    fn cover(&mut self, end: u64) {
+        self.entries
+            .resize(self.entries.len().max(self.slot(end)), 0);
     }
 
     #[inline]
-    fn large_slot(&self, offset: u64) -> usize {
-        ((offset - self.layout.large_start) / LARGE) as usize
-    }
-
-    #[inline]
-    fn small_block(&self, slot: usize) -> Option<Block> {
-        let entry = *self.small.get(slot).filter(|&&entry| entry != 0)?;
+    fn get(&self, slot: usize) -> Option<Block> {
+        let entry = *self.entries.get(slot).filter(|&&entry| entry != 0)?;
         Some(Block {
-            offset: slot as u64 * ALIGNMENT,
-            bytes: u64::from(entry) % LARGE,
-            ordered: entry >> SMALL_SIZE_BITS != 0,
-        })
-    }
-
-    #[inline]
-    fn large_block(&self, slot: usize) -> Option<Block> {
-        let entry = *self.large.get(slot).filter(|&&entry| entry != 0)?;
-        Some(Block {
-            offset: self.layout.large_start
-                + slot as u64 * LARGE
-                + (entry >> LARGE_START_SHIFT) * ALIGNMENT,
+            offset: self.start + slot as u64 * SLOT + (entry >> (ADDRESS_BITS + 1)) * ALIGNMENT,
             bytes: entry % (1 << ADDRESS_BITS),
             ordered: entry >> ADDRESS_BITS & 1 != 0,
         })
     }
 
     #[inline]
-    pub fn insert(
-        &mut self,
-        Block {
-            offset,
-            bytes,
-            ordered,
-        }: Block,
-    ) {
-        match self.layout.zone_at(offset) {
+    fn insert(&mut self, block: Block) {
+        let (slot, within) = (self.slot(block.offset), block.offset % SLOT / ALIGNMENT);
+        self.entries[slot] = block.bytes | (u64::from(block.ordered) | within << 1) << ADDRESS_BITS;
+    }
+
+    #[inline]
+    fn remove(&mut self, offset: u64) -> Option<Block> {
+        let slot = self.slot(offset);
+        let block = self.get(slot).filter(|block| block.offset == offset)?;
+        self.entries[slot] = 0;
+        Some(block)
+    }
+
+    /// The last block that starts at `offset` or up to about `reach` before it.
+    fn last_before(&self, offset: u64, reach: u64) -> Option<Block> {
+        let slots = (0..self.entries.len().min(self.slot(offset) + 1))
+            .rev()
+            .take((reach / SLOT) as usize + 1);
+        slots
+            .filter_map(|slot| self.get(slot))
+            .find(|block| block.offset <= offset)
+    }
+
+    fn iter(&self) -> impl Iterator<Item = Block> {
+        (0..self.entries.len()).filter_map(|slot| self.get(slot))
+    }
+}
+
+pub(crate) struct LiveTable {
+    layout: Layout,
+    /// An entry for each `ALIGNMENT` bytes of the small zone: the size, then `ordered`.
+    tiny: Vec<u16>,
+    /// The rest of the small zone's blocks.
+    small: Sparse<TINY>,
+    large: Sparse<LARGE>,
+}
+
+impl LiveTable {
+    pub fn new(layout: Layout) -> Self {
+        Self {
+            layout,
+            tiny: Vec::new(),
+            small: Sparse {
+                start: 0,
+                entries: Vec::new(),
+            },
+            large: Sparse {
+                start: layout.large_start,
+                entries: Vec::new(),
+            },
+        }
+    }
+
+    /// Makes room for blocks that end by `end`.
+    pub fn cover(&mut self, end: u64) {
+        match self.layout.zone_at(end) {
             Zone::Small => {
-                self.small[(offset / ALIGNMENT) as usize] =
-                    bytes as u32 | u32::from(ordered) << SMALL_SIZE_BITS
+                self.tiny
+                    .resize(self.tiny.len().max((end / ALIGNMENT) as usize), 0);
+                self.small.cover(end);
             }
-            Zone::Large => {
-                let (slot, start) = (self.large_slot(offset), offset % LARGE / ALIGNMENT);
-                self.large[slot] =
-                    bytes | u64::from(ordered) << ADDRESS_BITS | start << LARGE_START_SHIFT;
+            Zone::Large => self.large.cover(end),
+        }
+    }
+
+    #[inline]
+    fn tiny_block(&self, slot: usize) -> Option<Block> {
+        let entry = u64::from(*self.tiny.get(slot).filter(|&&entry| entry != 0)?);
+        Some(Block {
+            offset: slot as u64 * ALIGNMENT,
+            bytes: entry % TINY,
+            ordered: entry >= TINY,
+        })
+    }
+
+    #[inline]
+    pub fn insert(&mut self, block: Block) {
+        match self.layout.zone_at(block.offset) {
+            Zone::Small if block.bytes < TINY => {
+                self.tiny[(block.offset / ALIGNMENT) as usize] =
+                    (block.bytes + u64::from(block.ordered) * TINY) as u16
             }
+            Zone::Small => self.small.insert(block),
+            Zone::Large => self.large.insert(block),
         }
     }
 
     #[inline]
     pub fn remove(&mut self, offset: u64) -> Option<Block> {
-        match self.layout.zone_at(offset) {
-            Zone::Small => {
-                let slot = (offset / ALIGNMENT) as usize;
-                let block = self
-                    .small_block(slot)
-                    .filter(|block| block.offset == offset)?;
-                self.small[slot] = 0;
-                Some(block)
-            }
-            Zone::Large => {
-                let slot = self.large_slot(offset);
-                let block = self
-                    .large_block(slot)
-                    .filter(|block| block.offset == offset)?;
-                self.large[slot] = 0;
-                Some(block)
-            }
+        if self.layout.zone_at(offset) == Zone::Large {
+            return self.large.remove(offset);
         }
+        let slot = (offset / ALIGNMENT) as usize;
+        let Some(block) = self.tiny_block(slot).filter(|block| block.offset == offset) else {
+            return self.small.remove(offset);
+        };
+        self.tiny[slot] = 0;
+        Some(block)
     }
 
     pub fn containing(&self, offset: u64) -> Option<Block> {
-        let nearest = match self.layout.zone_at(offset) {
-            Zone::Small => {
-                let slots = (0..=(offset / ALIGNMENT) as usize).rev();
-                slots
-                    .take((LARGE / ALIGNMENT) as usize)
-                    .find_map(|slot| self.small_block(slot))
-            }
-            Zone::Large => {
-                let slots = (0..self.large.len().min(self.large_slot(offset) + 1)).rev();
-                slots
-                    .filter_map(|slot| self.large_block(slot))
-                    .find(|block| block.offset <= offset)
-            }
-        };
-        nearest.filter(|block| offset < block.offset + block.bytes)
+        let contains = |block: &Block| offset < block.offset + block.bytes;
+        if self.layout.zone_at(offset) == Zone::Large {
+            return self.large.last_before(offset, offset).filter(contains);
+        }
+        let mut slots = (0..=(offset / ALIGNMENT) as usize)
+            .rev()
+            .take((TINY / ALIGNMENT) as usize);
+        let tiny = slots
+            .find_map(|slot| self.tiny_block(slot))
+            .filter(contains);
+        tiny.or_else(|| self.small.last_before(offset, LARGE).filter(contains))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Block> {
-        let small = (0..self.small.len()).filter_map(|slot| self.small_block(slot));
-        small.chain((0..self.large.len()).filter_map(|slot| self.large_block(slot)))
+        let tiny = (0..self.tiny.len()).filter_map(|slot| self.tiny_block(slot));
+        tiny.chain(self.small.iter()).chain(self.large.iter())
     }
 }

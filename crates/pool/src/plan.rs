@@ -1,22 +1,22 @@
 //! What to do when no free range fits: lengthen one with wholly free pages moved from elsewhere, and
 //! create pages only for what is then still missing.
 //!
-//! The driver's cost goes by the number of pages, while one live byte pins a whole page. So pages
-//! grow with the pool: what they strand stays a small share of it, and a tiny program stays tiny.
+//! The driver's cost goes by the number of pages, while each free run strands about a page at its
+//! edges. So pages grow with the pool and shrink as its runs multiply: what they strand stays a
+//! small share of it, and a tiny program stays tiny.
 
 use crate::free::Owner;
 use crate::zone::{self, GRANULE, Span, Zone};
 use crate::{Pool, Request};
 
 /// With larger pages, freeing every other 64 MiB block could leave too few pages wholly free.
-const LARGEST_PAGE: u64 = 16 << 20;
-/// A new page is this fraction of its zone.
-const PAGES_IN_ZONE: u64 = 64;
-/// Pages made for blocks that would share them are smaller, since such blocks strand more.
-const SHARED_PAGES_IN_ZONE: u64 = 256;
-
-/// From this size, a block may get a stretch of addresses to itself.
-const BIG_BLOCK: u64 = 4 * LARGEST_PAGE;
+pub(crate) const LARGEST_PAGE: u64 = 16 << 20;
+/// A zone has at least this many pages, once they are larger than a granule.
+const FEWEST_PAGES: [u64; 2] = [64, 48];
+/// And this many for each free run that the large zone has had at once.
+const PAGES_FOR_EACH_RUN: u64 = 8;
+/// Blocks that share a page strand more of it, so their pages stay this fraction of the zone.
+const FEWEST_SHARED_PAGES: u64 = 256;
 
 /// How freely a plan may take memory from the driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +56,8 @@ pub struct Plan {
     window: Span,
     slots: Vec<Slot>,
     set_aside: Vec<(Span, Owner)>,
+    /// Whether it creates pages where it could have moved some.
+    spends_slack: bool,
 }
 
 impl Plan {
@@ -74,18 +76,22 @@ impl Plan {
     }
 }
 
-/// A free run, perhaps empty, with unmapped addresses on one side.
-#[derive(Clone, Copy)]
-struct Site {
-    run: Span,
-    upwards: bool,
-}
-
 fn page_size(bytes: u64) -> u64 {
     (bytes / GRANULE * GRANULE).clamp(GRANULE, LARGEST_PAGE)
 }
 
 impl Pool {
+    /// Whether lanes have had to borrow from each other so often that a request which
+    /// [`Self::allocate`] has refused should get new pages at once.
+    pub fn prefers_growth(&self, request: Request) -> bool {
+        self.slack.affords(request.bytes.max(GRANULE), &self.usage)
+    }
+
+    /// A request was served only after a fence on another lane.
+    pub fn note_borrow(&mut self) {
+        self.slack.note_borrow(&self.usage);
+    }
+
     /// Plans for a request that [`Self::allocate`] has just refused, creating at most `budget_bytes`.
     pub fn plan(
         &mut self,
@@ -103,10 +109,17 @@ impl Pool {
             .site(bytes, zone, &runs[zone as usize])
             .ok_or(NoPlan::NoAddresses)?;
 
+        let large_runs = runs[Zone::Large as usize]
+            .iter()
+            .filter(|run| run.bytes >= zone::LARGE);
+        self.most_runs = self.most_runs.max(large_runs.count() as u64);
+
         let mut missing = bytes - site.run.bytes;
+        let spends_slack =
+            growth == Growth::Ample && self.slack.affords(missing.max(GRANULE), &self.usage);
         let mut pages: Vec<(u64, Option<u64>)> = Vec::new();
         for page in self.donors(zone, growth, runs, site.run) {
-            if missing == 0 {
+            if missing == 0 || spends_slack {
                 break;
             }
             missing = missing.saturating_sub(page.bytes);
@@ -159,41 +172,8 @@ impl Pool {
             window,
             slots,
             set_aside,
+            spends_slack,
         })
-    }
-
-    /// The longest run that can be lengthened, else the lowest hole that is long enough.
-    fn site(&self, bytes: u64, zone: Zone, runs: &[Span]) -> Option<Site> {
-        // The last page may reach past the block by almost its own size.
-        let room_needed = |run: Span| bytes - run.bytes + LARGEST_PAGE;
-        let lengthened = runs
-            .iter()
-            .filter(|run| run.bytes < bytes)
-            .filter_map(|&run| {
-                let upwards = self.space.room_after(run.end()) >= room_needed(run);
-                (upwards || self.space.room_before(run.offset) >= room_needed(run))
-                    .then_some(Site { run, upwards })
-            });
-        let lengthened = lengthened.max_by_key(|site| site.run.bytes);
-        let fresh = |margin: u64, below: u64| {
-            let hole = self
-                .space
-                .holes(zone)
-                .find(|hole| hole.bytes >= bytes + LARGEST_PAGE + 2 * margin)?;
-            let run = Span::new(hole.offset + margin, 0);
-            (run.offset < below).then_some(Site { run, upwards: true })
-        };
-        // A big block that a run would hardly help starts a stretch of its own, with room on both
-        // sides: the next big block can then lengthen it, and smaller ones do not chop it up. The
-        // upper half of the addresses stays unbroken, for requests the size of the card.
-        let apart = bytes >= BIG_BLOCK && lengthened.is_none_or(|site| site.run.bytes < bytes / 8);
-        let margin = (4 * bytes).next_multiple_of(GRANULE);
-        let middle = self.layout.span(zone).offset + self.layout.span(zone).bytes / 2;
-        apart
-            .then(|| fresh(margin, middle))
-            .flatten()
-            .or(lengthened)
-            .or_else(|| fresh(0, u64::MAX))
     }
 
     /// Wholly free pages in the order in which they should move: out of the shortest runs first,
@@ -217,7 +197,9 @@ impl Pool {
             }
             // The small zone would soon want its few free pages back.
             (Growth::Ample, Zone::Large) => {
-                if small.iter().map(|run| run.bytes).sum::<u64>() < self.space.held_bytes() / 256 {
+                if small.iter().map(|run| run.bytes).sum::<u64>()
+                    <= (self.space.held_bytes() / 1024).max(2 * GRANULE)
+                {
                     small.clear();
                 }
             }
@@ -237,10 +219,16 @@ impl Pool {
         if missing == 0 {
             return Vec::new();
         }
-        let zone_bytes = self.space.page_bytes(Zone::for_size(bytes)) + missing;
-        let size = page_size(
-            (zone_bytes / PAGES_IN_ZONE).min((bytes / 2).max(zone_bytes / SHARED_PAGES_IN_ZONE)),
-        );
+        let zone = Zone::for_size(bytes);
+        let zone_bytes = self.space.page_bytes(zone) + missing;
+        let runs = if zone == Zone::Large {
+            self.most_runs
+        } else {
+            0
+        };
+        let pages = FEWEST_PAGES[zone as usize].max(PAGES_FOR_EACH_RUN * runs);
+        let size =
+            page_size((zone_bytes / pages).min((bytes / 2).max(zone_bytes / FEWEST_SHARED_PAGES)));
         if bytes < size && growth == Growth::Ample {
             return vec![size];
         }
@@ -254,6 +242,11 @@ impl Pool {
 
     /// Every slot of the plan is mapped. Returns the offset of the block that was asked for.
     pub fn commit(&mut self, plan: Plan) -> u64 {
+        if plan.spends_slack {
+            self.slack.spend(plan.new_bytes());
+        } else if plan.new_bytes() == 0 {
+            self.slack.note_move(&self.usage);
+        }
         for slot in &plan.slots {
             if let Some(from) = slot.from {
                 let old = Span::new(from, slot.to.bytes);

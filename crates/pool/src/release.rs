@@ -54,6 +54,8 @@ impl Pool {
     pub fn released(&mut self, page: Span) {
         self.space.remove_page(page);
         self.space.vacate(page);
+        // What was learnt of the program's habits was learnt of a phase that is over.
+        (self.slack, self.most_runs) = Default::default();
         self.note_held();
     }
 

@@ -71,13 +71,9 @@ impl Pool {
 
     /// Freed, but the GPU may still be using it.
     pub fn pending_bytes(&self) -> u64 {
-        let recent = self
-            .lanes
-            .iter()
-            .flat_map(|lane| &lane.recent)
-            .flat_map(|recent| recent.iter());
-        let merged = self.lane_ids().flat_map(|lane| self.free.of(Some(lane), 0));
-        recent.chain(merged).map(|span| span.bytes).sum()
+        self.lane_ids()
+            .map(|lane| self.pending_bytes_on(lane))
+            .sum()
     }
 
     /// Free for anyone, on pages that no live block pins.

@@ -8,8 +8,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ebbtide_cuda::Stream;
 use ebbtide_cuda::sys::{
-    self, CUcontext, CUdevice, CUdeviceptr, CUmemAccessDesc, CUmemAllocationProp, CUmemLocation,
-    CUmemoryPool, CUresult, CUstream,
+    self, CUcontext, CUdevice, CUdeviceptr, CUlaunchConfig, CUmemAccessDesc, CUmemAllocationProp,
+    CUmemLocation, CUmemoryPool, CUresult, CUstream,
 };
 use ebbtide_manager::process;
 
@@ -35,6 +35,11 @@ impl<F: Fn() -> CUresult> Call<F> {
             default_stream,
             real,
         }
+    }
+
+    /// The same call, with `real` in the driver's place.
+    pub fn with<G: Fn() -> CUresult>(&self, real: G) -> Call<G> {
+        Call::new(self.state, self.default_stream, real)
     }
 
     /// Makes the call on the driver, with the program's arguments.
@@ -166,7 +171,8 @@ hooks! { |call|
     cuDevicePrimaryCtxReset_v2(device: CUdevice) => lifecycle::end_primary(&call, device);
     cuCtxDestroy(context: CUcontext) => lifecycle::destroy_context(&call, context);
     cuCtxDestroy_v2(context: CUcontext) => lifecycle::destroy_context(&call, context);
-    cuCtxDetach(context: CUcontext) => lifecycle::destroy_context(&call, context);
+    cuCtxAttach(out: Ptr, flags: c_uint) => lifecycle::attach(&call);
+    cuCtxDetach(context: CUcontext) => lifecycle::detach(&call, context);
     cuGreenCtxDestroy(green: Ptr) => lifecycle::destroy_green_context(&call, green);
 
     // These take memory unseen, and can fail for want of what we cache.
@@ -185,11 +191,22 @@ hooks! { |call|
     cuLibraryGetModule(out: Ptr, library: Ptr) => room::unseen(&call);
     cuKernelGetFunction(out: Ptr, kernel: Ptr) => room::unseen(&call);
     cuFuncLoad(function: Ptr) => room::unseen(&call);
-    cuLaunchKernel / cuLaunchKernel_ptsz(function: Ptr, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr, extra: Ptr) => room::unseen(&call);
-    cuLaunchCooperativeKernel / cuLaunchCooperativeKernel_ptsz(function: Ptr, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr) => room::unseen(&call);
-    cuLaunchKernelEx / cuLaunchKernelEx_ptsz(configuration: Ptr, function: Ptr, arguments: Ptr, extra: Ptr) => room::unseen(&call);
     cuGraphInstantiateWithFlags(out: Ptr, graph: Ptr, flags: u64) => room::unseen(&call);
     cuGraphInstantiateWithParams / cuGraphInstantiateWithParams_ptsz(out: Ptr, graph: Ptr, parameters: Ptr) => room::unseen(&call);
     cuGraphUpload / cuGraphUpload_ptsz(graph: Ptr, stream: CUstream) => room::unseen(&call);
-    cuGraphLaunch / cuGraphLaunch_ptsz(graph: Ptr, stream: CUstream) => room::unseen(&call);
+
+    // These can too, and they show which per-thread streams are in use.
+    cuLaunchKernel / cuLaunchKernel_ptsz(function: Ptr, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr, extra: Ptr) => lifecycle::queue(&call, call.stream(stream));
+    cuLaunchCooperativeKernel / cuLaunchCooperativeKernel_ptsz(function: Ptr, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr) => lifecycle::queue(&call, call.stream(stream));
+    cuLaunchKernelEx / cuLaunchKernelEx_ptsz(launch: *const CUlaunchConfig, function: Ptr, arguments: Ptr, extra: Ptr) => lifecycle::queue(&call, launch.as_ref().map_or(Stream::LEGACY, |launch| call.stream(launch.hStream)));
+    cuGraphLaunch / cuGraphLaunch_ptsz(graph: Ptr, stream: CUstream) => lifecycle::queue(&call, call.stream(stream));
+    cuMemcpyAsync / cuMemcpyAsync_ptsz(to: u64, from: u64, bytes: usize, stream: CUstream) => lifecycle::queue(&call, call.stream(stream));
+    cuMemcpyHtoDAsync_v2 / cuMemcpyHtoDAsync_v2_ptsz(to: u64, from: Ptr, bytes: usize, stream: CUstream) => lifecycle::queue(&call, call.stream(stream));
+    cuMemcpyDtoHAsync_v2 / cuMemcpyDtoHAsync_v2_ptsz(to: Ptr, from: u64, bytes: usize, stream: CUstream) => lifecycle::queue(&call, call.stream(stream));
+    cuMemcpyDtoDAsync_v2 / cuMemcpyDtoDAsync_v2_ptsz(to: u64, from: u64, bytes: usize, stream: CUstream) => lifecycle::queue(&call, call.stream(stream));
+    cuMemcpy2DAsync_v2 / cuMemcpy2DAsync_v2_ptsz(copy: Ptr, stream: CUstream) => lifecycle::queue(&call, call.stream(stream));
+    cuMemcpy3DAsync_v2 / cuMemcpy3DAsync_v2_ptsz(copy: Ptr, stream: CUstream) => lifecycle::queue(&call, call.stream(stream));
+    cuMemsetD8Async / cuMemsetD8Async_ptsz(to: u64, value: u8, count: usize, stream: CUstream) => lifecycle::queue(&call, call.stream(stream));
+    cuMemsetD16Async / cuMemsetD16Async_ptsz(to: u64, value: u16, count: usize, stream: CUstream) => lifecycle::queue(&call, call.stream(stream));
+    cuMemsetD32Async / cuMemsetD32Async_ptsz(to: u64, value: u32, count: usize, stream: CUstream) => lifecycle::queue(&call, call.stream(stream));
 }

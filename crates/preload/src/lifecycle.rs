@@ -1,14 +1,25 @@
 //! The calls with which streams, captures and contexts begin and end. Seeing them is what lets the
 //! engine fence lazily. Once the process is exiting it fences no more, and they are only forwarded.
 
+use std::cell::Cell;
 use std::ffi::{c_uint, c_void};
 
 use ebbtide_cuda::sys::{self, CUcontext, CUdevice, CUresult};
 use ebbtide_cuda::{Context, Stream};
 use ebbtide_manager::{Engine, process};
+use parking_lot::{Mutex, RwLock};
 
 use crate::hooks::Call;
 use crate::room;
+
+#[derive(Default)]
+pub struct Lifecycle {
+    /// Written from a context's end until we have forgotten it, and read while a context or stream
+    /// is made: the driver hands out the same handles again at once.
+    handles: RwLock<()>,
+    /// An entry for each `cuCtxAttach`, which one `cuCtxDetach` undoes without ending the context.
+    attached: Mutex<Vec<Context>>,
+}
 
 /// Lets `wrapper` decide when the call is forwarded. The closure that it gets says whether the call succeeded.
 fn around(
@@ -27,11 +38,33 @@ fn around(
 }
 
 pub fn create_stream(call: &Call<impl Fn() -> CUresult>, flags: c_uint) -> CUresult {
+    let (engine, handles) = (&call.state.engine, &call.state.lifecycle.handles);
+    let create = || {
+        let _handles = handles.read_recursive();
+        if flags & sys::CU_STREAM_NON_BLOCKING == 0
+            && let Ok((context, _)) = engine.current()
+        {
+            engine.note_blocking_stream(context);
+        }
+        call.forward()
+    };
+    room::unseen(&call.with(create))
+}
+
+/// Forwards a call that queues work. A per-thread stream is a blocking one that nobody creates, so
+/// this is where we first see it.
+#[inline]
+pub fn queue(call: &Call<impl Fn() -> CUresult>, stream: Stream) -> CUresult {
+    thread_local!(static NOTED: Cell<Option<(Context, u64)>> = const { Cell::new(None) });
     let engine = &call.state.engine;
-    if flags & sys::CU_STREAM_NON_BLOCKING == 0
-        && let Ok((context, _)) = engine.current()
-    {
-        engine.note_blocking_stream(context);
+    if stream == Stream::PER_THREAD && process::is_running() {
+        let current = engine
+            .driver()
+            .current_context()
+            .map(|context| (context, engine.contexts_ended()));
+        if let Some((context, _)) = current.filter(|_| NOTED.replace(current) != current) {
+            engine.note_blocking_stream(context);
+        }
     }
     room::unseen(call)
 }
@@ -57,17 +90,22 @@ pub unsafe fn create_context(
     out: *mut CUcontext,
     device: CUdevice,
 ) -> CUresult {
-    let result = room::forward(call, 0, || usize::try_from(device).ok());
-    if result == sys::CUDA_SUCCESS && process::is_running() {
-        // SAFETY: the driver has just put a context there.
-        call.state
-            .engine
-            .note_context(unsafe { Context::from_raw(*out) });
-    }
-    result
+    let create = || {
+        let _handles = call.state.lifecycle.handles.read_recursive();
+        let result = call.forward();
+        if result == sys::CUDA_SUCCESS && process::is_running() {
+            // SAFETY: the driver has just put a context there.
+            call.state
+                .engine
+                .note_context(unsafe { Context::from_raw(*out) });
+        }
+        result
+    };
+    room::forward(&call.with(create), 0, || usize::try_from(device).ok())
 }
 
-fn end_context(
+/// Forwards a call that may end `context`, and does if it succeeds and `has_ended` then says so.
+fn ending(
     call: &Call<impl Fn() -> CUresult>,
     context: Option<Context>,
     has_ended: impl FnOnce() -> bool,
@@ -85,28 +123,80 @@ fn end_context(
 }
 
 /// Only the driver knows whether a release is the last.
-pub fn end_primary(call: &Call<impl Fn() -> CUresult>, device: CUdevice) -> CUresult {
+fn ending_primary(call: &Call<impl Fn() -> CUresult>, device: CUdevice) -> CUresult {
     let driver = call.state.engine.driver();
-    let context = process::is_running()
-        .then(|| driver.active_primary(device).ok().flatten())
-        .flatten();
-    end_context(call, context, || {
+    ending(call, driver.active_primary(device).ok().flatten(), || {
         driver.primary_is_active(device) != Ok(true)
     })
 }
 
-pub unsafe fn destroy_context(call: &Call<impl Fn() -> CUresult>, context: CUcontext) -> CUresult {
-    // SAFETY: from here on the handle is only compared.
-    end_context(call, Some(unsafe { Context::from_raw(context) }), || true)
+fn exclusively(call: &Call<impl Fn() -> CUresult>, end: impl FnOnce() -> CUresult) -> CUresult {
+    if !process::is_running() {
+        return call.forward();
+    }
+    let _handles = call.state.lifecycle.handles.write();
+    end()
 }
 
+pub fn end_primary(call: &Call<impl Fn() -> CUresult>, device: CUdevice) -> CUresult {
+    exclusively(call, || ending_primary(call, device))
+}
+
+pub unsafe fn destroy_context(call: &Call<impl Fn() -> CUresult>, context: CUcontext) -> CUresult {
+    // SAFETY: from here on the handle is only compared.
+    let context = unsafe { Context::from_raw(context) };
+    call.state
+        .lifecycle
+        .attached
+        .lock()
+        .retain(|&attached| attached != context);
+    exclusively(call, || ending(call, Some(context), || true))
+}
+
+pub fn attach(call: &Call<impl Fn() -> CUresult>) -> CUresult {
+    let result = call.forward();
+    let context = call
+        .state
+        .engine
+        .current()
+        .ok()
+        .filter(|_| result == sys::CUDA_SUCCESS);
+    call.state
+        .lifecycle
+        .attached
+        .lock()
+        .extend(context.map(|(context, _)| context));
+    result
+}
+
+pub unsafe fn detach(call: &Call<impl Fn() -> CUresult>, context: CUcontext) -> CUresult {
+    let mut attached = call.state.lifecycle.attached.lock();
+    let entry = attached
+        .iter()
+        .position(|attached| attached.as_raw() == context)
+        .map(|index| attached.remove(index));
+    drop(attached);
+    if entry.is_some() {
+        call.forward()
+    } else {
+        // SAFETY: the caller's promise.
+        unsafe { destroy_context(call, context) }
+    }
+}
+
+/// A green context holds a reference to its card's primary context, which may end with it.
 pub unsafe fn destroy_green_context(
     call: &Call<impl Fn() -> CUresult>,
     green: *mut c_void,
 ) -> CUresult {
-    // SAFETY: the caller's promise.
-    let context = process::is_running()
-        .then(|| unsafe { call.state.engine.driver().context_of_green(green) }.ok())
-        .flatten();
-    end_context(call, context, || true)
+    let driver = call.state.engine.driver();
+    exclusively(call, || {
+        // SAFETY: the caller's promise.
+        let context = unsafe { driver.context_of_green(green) }.ok();
+        let end_green = call.with(|| ending(call, context, || true));
+        match context.and_then(|context| driver.device_of(context).ok()) {
+            Some(device) => ending_primary(&end_green, device),
+            None => end_green.forward(),
+        }
+    })
 }

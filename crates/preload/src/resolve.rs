@@ -111,11 +111,12 @@ fn behind_us() -> *mut c_void {
 
 /// Whether the program's calls reach our hooks, as they do if we were preloaded or linked first.
 pub fn is_interposed() -> bool {
+    // A program that takes a function's address can own that symbol, so this asks for an obscure one.
     let ours = [
         (c"dlsym", dlsym as *mut c_void),
         (
-            REAL.cuStreamDestroy_v2.name,
-            crate::hooks::cuStreamDestroy_v2 as *mut c_void,
+            REAL.cuCtxDetach.name,
+            crate::hooks::cuCtxDetach as *mut c_void,
         ),
     ];
     // SAFETY: a null name opens the program itself, and the other names are C strings.

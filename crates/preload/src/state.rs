@@ -9,6 +9,7 @@ use ebbtide_manager::{Engine, Options, Sight};
 use ebbtide_settings::{PoolMode, Settings};
 
 use crate::direct::Direct;
+use crate::lifecycle::Lifecycle;
 use crate::pools::DefaultPools;
 use crate::resolve;
 
@@ -20,6 +21,7 @@ pub struct State {
     pub hooked: bool,
     pub direct: Direct,
     pub default_pools: DefaultPools,
+    pub lifecycle: Lifecycle,
 }
 
 static STATE: OnceLock<State> = OnceLock::new();
@@ -39,18 +41,11 @@ fn build() -> Result<&'static State, LoadError> {
     }?));
     let (settings, errors) = Settings::from_env();
     let hooked = !settings.disabled && resolve::is_interposed();
-    let options = if hooked {
-        Options {
-            sight: Sight::Hooked,
-            keep: Some(settings.keep),
-            limit_bytes: None,
-        }
-    } else {
-        Options {
-            sight: Sight::Blind,
-            keep: None,
-            limit_bytes: None,
-        }
+    let options = Options {
+        sight: if hooked { Sight::Hooked } else { Sight::Blind },
+        keep: hooked.then_some(settings.keep),
+        limit_bytes: None,
+        rdma: settings.pool == PoolMode::All,
     };
     let state = State {
         engine: Engine::new(driver, options),
@@ -62,6 +57,7 @@ fn build() -> Result<&'static State, LoadError> {
         hooked,
         direct: Direct::default(),
         default_pools: DefaultPools::default(),
+        lifecycle: Lifecycle::default(),
     };
     Ok(STATE.get_or_init(|| {
         if !settings.disabled {

@@ -273,7 +273,11 @@ calls! {
     }
     [cuStreamGetFlags, cuStreamGetFlags_ptsz] since 5050
     (stream: Handle, flags: Out<c_uint>) |call| {
-        flags.set(if call.stream(stream)?.kind == Kind::NonBlocking { NON_BLOCKING } else { 0 })
+        let stream = call.stream(stream)?;
+        if stream.kind != Kind::Legacy {
+            call.forbid_capture_of(stream)?;
+        }
+        flags.set(if stream.kind == Kind::NonBlocking { NON_BLOCKING } else { 0 })
     }
     [cuStreamGetPriority, cuStreamGetPriority_ptsz] since 5050
     (stream: Handle, priority: Out<c_int>) |call| {

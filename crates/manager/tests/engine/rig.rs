@@ -42,6 +42,7 @@ impl Rig {
             "another test failed first, and left memory on the card"
         );
         let options = Options {
+            rdma: false,
             sight,
             keep: None,
             limit_bytes,

@@ -102,11 +102,15 @@ fn asking_whether_the_capturing_stream_is_done_invalidates_in_every_mode() {
 }
 
 #[test]
-fn asking_for_the_id_of_the_capturing_stream_invalidates() {
+fn asking_for_the_id_or_flags_of_the_capturing_stream_invalidates() {
     let card = Card::new();
     let driver = card.driver;
     assert_eq!(
         survives_other_thread(&card, |it| driver.stream_id(it)),
+        NEVER
+    );
+    assert_eq!(
+        survives_other_thread(&card, |it| driver.stream_is_blocking(it)),
         NEVER
     );
 }
@@ -163,9 +167,8 @@ fn describing_the_capturing_stream_leaves_a_capture_alone() {
     let outcomes = [
         survives_other_thread(&card, |it| driver.stream_is_capturing(it)),
         survives_other_thread(&card, |it| driver.stream_context(it)),
-        survives_other_thread(&card, |it| driver.stream_is_blocking(it)),
     ];
-    assert_eq!(outcomes, [ALWAYS; 3]);
+    assert_eq!(outcomes, [ALWAYS; 2]);
 }
 
 #[test]

@@ -28,12 +28,14 @@ fn the_default_pool_gives_back_at_synchronisation() {
     let card = Card::new();
     let (pool, before) = (card.driver.default_pool(0).unwrap(), card.free_bytes());
     assert_eq!(figure(pool, RELEASE_THRESHOLD), 0);
+    // A real pool goes on counting a block that another test gave to `cuMemFree`.
+    let used = figure(pool, USED);
     let block = get!(u64, cuMemAllocAsync(BLOCK, 0usize));
-    assert_eq!(figure(pool, USED), BLOCK);
+    assert_eq!(figure(pool, USED), used + BLOCK);
     ok!(cuMemFreeAsync(block, 0usize));
     assert_eq!(card.blocks_taken_since(before), 1);
     card.synchronize();
-    assert_eq!((figure(pool, USED), figure(pool, RESERVED)), (0, 0));
+    assert_eq!((figure(pool, USED), figure(pool, RESERVED)), (used, 0));
     assert_eq!(card.blocks_taken_since(before), 0);
 }
 
