@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use ebbtide_cuda::{Context, Reservation, Stream};
-use ebbtide_pool::{GRANULE, Growth, Pool, Request};
+use ebbtide_pool::{Growth, Pool, Request};
 
 use crate::card::Card;
 use crate::lane::Lane;
@@ -155,10 +155,10 @@ impl Engine {
         let Some((heir, stream)) = order else {
             return served;
         };
-        // The fullest first, so that the stream waits for as few others as can be, and none for crumbs.
+        // The fullest first, so that the stream waits for as few others as can be.
         let pending_bytes = |lane: &Lane| card.with_pool(|pool| pool.pending_bytes_on(lane.id));
         let mut lanes = card.pending_lanes(request.lane);
-        lanes.retain(|lane| pending_bytes(lane) >= request.bytes.min(GRANULE / 2));
+
         lanes.sort_by_cached_key(|lane| Reverse(pending_bytes(lane)));
         for lane in lanes {
             if !matches!(served, Err(Refusal::Short { .. })) {

@@ -65,7 +65,8 @@ fn short_lived_threads_leave_few_events(sight: Sight) {
 fn warm_calls(sight: Sight, count: impl Fn() -> u64) -> u64 {
     let rig = Rig::new(sight, LARGE_CARD, None);
     let queues = [rig.stream(), rig.stream()];
-    let sizes = [1, 1000, 300_000, MIB, 5 * MIB, 64 * MIB];
+    // Together under a 64th of the card, past which frees are fenced early.
+    let sizes = [1, 1000, 300_000, MIB, 5 * MIB, 48 * MIB];
     let run = |rounds| {
         // The first stream's blocks stay live meanwhile, so that each has memory of its own.
         for _ in 0..rounds {
