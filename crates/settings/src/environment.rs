@@ -5,7 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::{Error, Mpi, ParseError, parse_duration};
+use crate::{Error, Mpi, ParseError, Size, parse_duration};
 
 /// Turns everything off.
 pub const DISABLE_VARIABLE: &str = "EBBTIDE_DISABLE";
@@ -13,6 +13,10 @@ pub const DISABLE_VARIABLE: &str = "EBBTIDE_DISABLE";
 pub const POOL_VARIABLE: &str = "EBBTIDE_POOL";
 /// Holds [`Settings::keep`].
 pub const KEEP_VARIABLE: &str = "EBBTIDE_KEEP";
+/// Holds [`Settings::limit`].
+pub const LIMIT_VARIABLE: &str = "EBBTIDE_LIMIT";
+/// Holds [`Settings::spill`].
+pub const SPILL_VARIABLE: &str = "EBBTIDE_SPILL";
 
 /// Chooses JAX's allocator.
 pub const JAX_ALLOCATOR_VARIABLE: &str = "XLA_PYTHON_CLIENT_ALLOCATOR";
@@ -65,11 +69,15 @@ impl FromStr for PoolMode {
 pub struct Settings {
     /// Whether to leave the program alone.
     pub disabled: bool,
-    /// The mode in effect, after the rule for MPI launchers.
+    /// The mode in effect, after the rules for spilling and for MPI launchers.
     pub pool: PoolMode,
     /// How long a process must have been quiet before its free pages go back.
     pub keep: Duration,
-    /// The launch that turned `auto` into `none`, if one did.
+    /// The most that the process may have of each card, its context included.
+    pub limit: Option<Size>,
+    /// The most host memory that the process's pooled blocks may take. Never zero.
+    pub spill: Option<Size>,
+    /// The launch that turned the mode into `none`, if one did.
     pub mpi: Option<Mpi>,
 }
 
@@ -79,6 +87,8 @@ impl Default for Settings {
             disabled: false,
             pool: PoolMode::Auto,
             keep: Duration::from_secs(1),
+            limit: None,
+            spill: None,
             mpi: None,
         }
     }
@@ -98,6 +108,7 @@ impl Settings {
             (!text.trim().is_empty()).then_some(text)
         };
         let (mut settings, mut errors) = (Self::default(), Vec::new());
+        let mut chosen = None;
         let mut read = |variable, set: &mut dyn FnMut(&str) -> Result<(), ParseError>| {
             if let Some(Err(problem)) = text(variable).map(|text| set(&text)) {
                 errors.push(Error { variable, problem });
@@ -107,12 +118,23 @@ impl Settings {
             parse_switch(text).map(|on| settings.disabled = on)
         });
         read(POOL_VARIABLE, &mut |text| {
-            text.parse().map(|mode| settings.pool = mode)
+            text.parse().map(|mode| chosen = Some(mode))
         });
         read(KEEP_VARIABLE, &mut |text| {
             parse_duration(text).map(|keep| settings.keep = keep)
         });
-        if settings.pool == PoolMode::Auto
+        read(LIMIT_VARIABLE, &mut |text| {
+            text.parse().map(|limit| settings.limit = Some(limit))
+        });
+        read(SPILL_VARIABLE, &mut |text| {
+            let spill: Size = text.parse()?;
+            settings.spill = (!spill.is_zero()).then_some(spill);
+            Ok(())
+        });
+        // Only pooled blocks can spill.
+        settings.pool = chosen.unwrap_or(settings.spill.map_or(PoolMode::Auto, |_| PoolMode::All));
+        // Asking for a spill does not accept the risk to MPI. Asking for `all` does.
+        if matches!(chosen, None | Some(PoolMode::Auto))
             && let Some(mpi) = Mpi::detect(text)
         {
             (settings.pool, settings.mpi) = (PoolMode::None, Some(mpi));

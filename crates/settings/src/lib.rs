@@ -13,8 +13,8 @@ mod size;
 
 pub use duration::{MAX_DURATION, parse_duration};
 pub use environment::{
-    DISABLE_VARIABLE, JAX_ALLOCATOR_MARKER, JAX_ALLOCATOR_VARIABLE, KEEP_VARIABLE, POOL_VARIABLE,
-    PoolMode, Settings,
+    DISABLE_VARIABLE, JAX_ALLOCATOR_MARKER, JAX_ALLOCATOR_VARIABLE, KEEP_VARIABLE, LIMIT_VARIABLE,
+    POOL_VARIABLE, PoolMode, SPILL_VARIABLE, Settings,
 };
 pub use error::{Error, ParseError, Quoted};
 pub use mpi::Mpi;

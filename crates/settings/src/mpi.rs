@@ -43,8 +43,8 @@ impl fmt::Display for Mpi {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "under an MPI launcher ({}={}), --pool auto means none, as pooled memory can slow or \
-             break CUDA-aware MPI; use --pool all to pool anyway",
+            "under an MPI launcher ({}={}), nothing is pooled or spilled, as pooled memory can \
+             slow or break CUDA-aware MPI; use --pool all to pool anyway",
             self.variable, self.ranks
         )
     }

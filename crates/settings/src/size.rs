@@ -53,6 +53,10 @@ impl Size {
         }
     }
 
+    pub(crate) fn is_zero(self) -> bool {
+        matches!(self.0, Amount::Bytes(0) | Amount::Millionths(0))
+    }
+
     /// The size, unless it is a share and so depends on the card.
     pub fn bytes(self) -> Option<u64> {
         match self.0 {

@@ -27,9 +27,13 @@ fn each_variable_is_read() {
         disabled: true,
         pool: PoolMode::All,
         keep: Duration::from_millis(250),
+        limit: "50%".parse().ok(),
+        spill: "2GiB".parse().ok(),
         mpi: None,
     };
-    let read = read("EBBTIDE_DISABLE=1 EBBTIDE_POOL=ALL EBBTIDE_KEEP=250ms");
+    let read = read(
+        "EBBTIDE_DISABLE=1 EBBTIDE_POOL=ALL EBBTIDE_KEEP=250ms EBBTIDE_LIMIT=50% EBBTIDE_SPILL=2g",
+    );
     assert_eq!(read, (expected, vec![]));
 }
 
@@ -44,7 +48,23 @@ fn a_bad_value_leaves_the_default_and_names_its_variable() {
     );
 
     let (settings, errors) = Settings::from_lookup(|_| Some(OsString::from_vec(vec![0xff])));
-    assert_eq!((settings, errors.len()), (Settings::default(), 3));
+    assert_eq!((settings, errors.len()), (Settings::default(), 5));
+}
+
+#[test]
+fn a_spill_makes_all_the_default_mode() {
+    for (variables, pool, spills) in [
+        ("EBBTIDE_SPILL=1G", PoolMode::All, true),
+        ("EBBTIDE_SPILL=1G EBBTIDE_POOL=auto", PoolMode::Auto, true),
+        ("EBBTIDE_SPILL=1G EBBTIDE_POOL=none", PoolMode::None, true),
+        ("EBBTIDE_SPILL=0", PoolMode::Auto, false),
+        ("EBBTIDE_SPILL=0%", PoolMode::Auto, false),
+        ("EBBTIDE_SPILL=lots", PoolMode::Auto, false),
+    ] {
+        let (settings, _) = read(variables);
+        let found = (settings.pool, settings.spill.is_some());
+        assert_eq!(found, (pool, spills), "{variables}");
+    }
 }
 
 #[test]
@@ -53,6 +73,7 @@ fn several_ranks_turn_auto_into_none() {
         "OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3",
         "MV2_COMM_WORLD_SIZE=4 MV2_COMM_WORLD_RANK=3",
         "PMI_SIZE=4 PMI_RANK=3 EBBTIDE_POOL=auto",
+        "PMI_SIZE=4 PMI_RANK=3 EBBTIDE_SPILL=1G",
         "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3",
         "OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3 SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=0",
     ] {
