@@ -1,0 +1,73 @@
+"""What the rest of the package asks of an adapter."""
+
+import re
+from importlib.machinery import ModuleSpec
+from typing import Any, ClassVar, NamedTuple
+
+from ebbtide._library import Settings
+
+
+class Reading(NamedTuple):
+    """A framework's own allocator at one moment."""
+
+    # Compares unequal once the framework has allocated.
+    activity: object
+    # The bytes that emptying would free, by card.
+    cached: dict[int, int]
+
+    @property
+    def cached_bytes(self) -> int:
+        return sum(self.cached.values())
+
+
+class Adapter:
+    """Making one changes nothing in the framework. The defaults suit one that has no cache."""
+
+    title: ClassVar[str]
+    # The first known version, and the first that is not.
+    versions: ClassVar[tuple[tuple[int, int], tuple[int, int]]]
+    # Its allocator holds a lock across driver calls, and emptying it waits for the GPU.
+    waits_under_lock: ClassVar[bool] = False
+    # Keeping its cache can save the program time.
+    reuses_cache: ClassVar[bool] = True
+    # What it raises when the GPU, and not the adapter, is at fault.
+    gpu_errors: tuple[type[Exception], ...] = ()
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    @staticmethod
+    def version(module: Any) -> str:
+        return str(getattr(module, "__version__", "unknown"))
+
+    @classmethod
+    def knows(cls, version: str) -> bool:
+        found = re.match(r"(\d+)\.(\d+)", version)
+        first, end = cls.versions
+        return found is not None and first <= (int(found[1]), int(found[2])) < end
+
+    @classmethod
+    def prepare(cls, spec: ModuleSpec, settings: Settings) -> None:
+        """Runs before the framework's own code does."""
+
+    @classmethod
+    def withdraw(cls) -> None:
+        """Takes back what was set up for a version that turns out to be unknown."""
+
+    def attach(self, settings: Settings) -> str | None:
+        """Takes the framework over as far as it can, and says what was missed, if anything."""
+        return None
+
+    def read(self) -> Reading:
+        """Runs on any thread, several times a second. It starts no driver and makes no context."""
+        return Reading(None, {})
+
+    def empty(self) -> None:
+        """Empties the cache. It runs on any thread, with the GPU idle and no capture under way."""
+
+    def is_capturing(self) -> bool:
+        """Whether it is capturing a graph, as far as the calling thread can tell."""
+        return False
+
+    def drop_work_areas(self) -> None:
+        """Drops what the calling thread keeps live only to save time."""

@@ -1,0 +1,146 @@
+"""CuPy's requests that the extension's fast path does not serve."""
+
+import functools
+from contextlib import suppress
+from typing import Any
+
+from ebbtide import _caches, _ladder, _library, _native
+
+_UNIT_BYTES = 512
+# A cap that refuses every request, and so sends it to the fallback.
+_CLOSED = 1
+
+
+def ensure_context(cuda: Any) -> None:
+    """CuPy leaves it to the runtime to make a thread's context current, at its first real call."""
+    with suppress(_native.Error):
+        if _native.current_card() is None:
+            cuda.runtime.setDevice(cuda.runtime.getDevice())
+
+
+class Allocator:
+    """CuPy calls the extension directly, except at first and while a memory hook is open.
+
+    CuPy's own pool stores the cap of `set_limit`, since it also reads CUPY_GPU_MEMORY_LIMIT. That
+    takes a context, so each card's first request goes through the fallback, which copies the cap.
+    """
+
+    def __init__(self, cuda: Any, own_pool: Any, own_pool_used: bool) -> None:
+        self._cuda = cuda
+        self._own_pool = own_pool
+        self.own_pool_used = own_pool_used
+        self._fast = _native.CupyAllocator(
+            cuda.get_current_stream, cuda.UnownedMemory, cuda.MemoryPointer, self._fallback
+        )
+        self._started = False
+        self._cards: frozenset[int] = frozenset()
+        self._open_hooks: list[object] = []
+
+    def take_over(self) -> None:
+        hooks = self._cuda.MemoryHook
+        enter, leave = hooks.__enter__, hooks.__exit__
+
+        @functools.wraps(enter)
+        def entering(hook: Any) -> Any:
+            entered = enter(hook)
+            self._open_hooks.append(hook)
+            self._switch(self._fast, self.malloc)
+            return entered
+
+        @functools.wraps(leave)
+        def leaving(hook: Any, *exception: Any) -> Any:
+            if hook in self._open_hooks:
+                self._open_hooks.remove(hook)
+            return leave(hook, *exception)
+
+        self._cuda.set_allocator(self.malloc)
+        hooks.__enter__, hooks.__exit__ = entering, leaving
+
+    def _switch(self, old: Any, new: Any) -> None:
+        cuda = self._cuda
+        if cuda.memory._get_thread_local_allocator() is None and cuda.get_allocator() == old:
+            cuda.set_allocator(new)
+
+    def malloc(self, size: int) -> Any:
+        if not self._started:
+            for card in range(self._cuda.runtime.getDeviceCount()):
+                with suppress(_native.Error):
+                    self._fast.set_limit(card, _CLOSED)
+            self._started = True
+        if not self._open_hooks:
+            self._switch(self.malloc, self._fast)
+        elif self._cuda.memory_hook.get_memory_hooks():
+            # Hooks report on the workings of CuPy's own pool, so that serves their thread.
+            return self._from_own_pool(size)
+        return self._fast(size)
+
+    def _from_own_pool(self, size: int) -> Any:
+        self.own_pool_used = True
+        return self._own_pool.malloc(size)
+
+    def _fallback(self, size: int) -> Any:
+        if size == 0:
+            return self._own_pool.malloc(0)
+        ensure_context(self._cuda)
+        card = self._cuda.runtime.getDevice()
+        try:
+            self._make_room_under_cap(size, card)
+            return self._climb(size, card)
+        except _native.OutOfMemory as error:
+            raise self._out_of_memory(size, card) from error
+        except _native.Error:
+            pass
+        return self._from_own_pool(size)
+
+    def _make_room_under_cap(self, size: int, card: int) -> None:
+        """The cap is on CuPy alone, so other frameworks' caches are no help."""
+        rounded = -(-size // _UNIT_BYTES) * _UNIT_BYTES
+        cap = self.copy_cap(card)
+        if not cap:
+            return
+        for step in (_ladder.collect_garbage, _caches.drop_work_areas):
+            if rounded <= cap < self.used_bytes(card) + rounded:
+                step()
+        if cap < self.used_bytes(card) + rounded:
+            raise self._out_of_memory(rounded, card)
+        self.copy_cap(card)
+
+    def _climb(self, size: int, card: int) -> Any:
+        try:
+            return self._fast.attempt(size, False)
+        except _native.OutOfMemory as error:
+            # Only the text is kept: an exception in a local would tie its frames into a cycle.
+            refusal = str(error)
+        for may_spill in _ladder.rungs(size, card):
+            try:
+                return self._fast.attempt(size, may_spill)
+            except _native.OutOfMemory as error:
+                refusal = str(error)
+        raise _native.OutOfMemory(refusal)
+
+    def _out_of_memory(self, size: int, card: int) -> Exception:
+        error: Exception = self._cuda.memory.OutOfMemoryError(
+            size, self.used_bytes(card) + self.free_bytes(card), self._own_pool.get_limit()
+        )
+        return error
+
+    def activity(self) -> list[int]:
+        return [self._fast.used_bytes(card) for card in self._cards]
+
+    # In the methods below, `card` must be CuPy's current device.
+
+    def copy_cap(self, card: int) -> int:
+        cap: int = self._own_pool.get_limit()
+        self._fast.set_limit(card, cap and max(cap - self._own_pool.used_bytes(), _CLOSED))
+        self._cards |= {card}
+        return cap
+
+    def used_bytes(self, card: int) -> int:
+        return self._fast.used_bytes(card) + int(self._own_pool.used_bytes())
+
+    def free_bytes(self, card: int) -> int:
+        pooled = _library.figure(card, "cached_bytes", "pending_bytes")
+        return pooled + int(self._own_pool.free_bytes())
+
+    def release_captured(self) -> None:
+        self._fast.release_captured()

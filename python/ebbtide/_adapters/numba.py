@@ -1,0 +1,113 @@
+"""Numba allocates from the driver, and its queue of frees is flushed. Under `all` it is pooled."""
+
+import functools
+import sys
+from typing import Any
+
+from ebbtide import _ladder, _native
+from ebbtide._adapters.base import Adapter, Reading
+from ebbtide._adapters.numba_limit import Limit
+from ebbtide._adapters.numba_plugin import make_plugin, out_of_memory
+from ebbtide._library import Settings
+
+
+class NumbaAdapter(Adapter):
+    title = "Numba"
+    versions = ((0, 23), (0, 31))
+    reuses_cache = False
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self._allocations = 0
+        # Numba's simulator has no GPU memory.
+        self._api: Any = None
+        if not module.config.ENABLE_CUDASIM:
+            self._api = sys.modules["numba.cuda.cudadrv.driver"]
+            self.gpu_errors = (self._api.CudaDriverError,)
+
+    @staticmethod
+    def version(module: Any) -> str:
+        """That of numba-cuda, which replaces the target that is built into Numba."""
+        if getattr(module, "implementation", None) != "NVIDIA":
+            return "not numba-cuda"
+        return Adapter.version(__import__("numba_cuda"))
+
+    def attach(self, settings: Settings) -> str | None:
+        api = self._api
+        if api is None:
+            return None
+        self._wrap_memalloc(limited=not settings.hooked)
+        in_use = api._memory_manager
+        if in_use not in (None, api.NumbaCUDAMemoryManager) or (
+            api.config.CUDA_MEMORY_MANAGER != "default"
+        ):
+            return "it keeps the memory manager that you set"
+        if settings.pool != "all":
+            return None
+        api.set_memory_manager(make_plugin(api, self._count))
+        if self._contexts():
+            return "too late to pool the context that it has; its frees are still flushed"
+        return None
+
+    def _count(self) -> None:
+        self._allocations += 1
+
+    def _wrap_memalloc(self, limited: bool) -> None:
+        api = self._api
+        memalloc = api.NumbaCUDAMemoryManager.memalloc
+        no_room = api.binding.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+
+        def attempt(manager: Any, size: int) -> Any:
+            if limited and (refusal := Limit.of(manager).refusal(size)):
+                raise out_of_memory(api, refusal)
+            return memalloc(manager, size)
+
+        @functools.wraps(memalloc)
+        def climbing(manager: Any, size: int) -> Any:
+            self._count()
+            rungs = None
+            while True:
+                try:
+                    return attempt(manager, size)
+                except api.CudaAPIError as error:
+                    if error.code != no_room:
+                        raise
+                    rungs = rungs or _ladder.rungs(size, manager.context.device.id, pooled=False)
+                    if not _step(rungs):
+                        raise
+
+        api.NumbaCUDAMemoryManager.memalloc = climbing
+
+    def _contexts(self) -> list[Any]:
+        devices = self._api.driver.list_devices() if self._api else []
+        return [context for device in devices if (context := device.primary_context) is not None]
+
+    def _queues(self) -> list[tuple[Any, Any]]:
+        """Each context's queue of frees, unless `defer_cleanup` holds it or a user's plug-in."""
+        return [
+            (context, context.memory_manager.deallocations)
+            for context in self._contexts()
+            if isinstance(context.memory_manager, self._api.NumbaCUDAMemoryManager)
+            and not context.memory_manager.deallocations.is_disabled
+        ]
+
+    def read(self) -> Reading:
+        cached = {context.device.id: queue._size for context, queue in self._queues()}
+        return Reading(self._allocations, cached)
+
+    def empty(self) -> None:
+        driver = self._api.driver
+        for context, queue in self._queues():
+            driver.cuCtxPushCurrent(context.handle)
+            try:
+                self._api._PendingDeallocs.clear(queue)
+            finally:
+                driver.cuCtxPopCurrent()
+
+
+def _step(rungs: Any) -> bool:
+    """Climbs one rung, if there is one. Numba's error is the one to raise, whatever happens."""
+    try:
+        return next(rungs, None) is not None
+    except _native.Error:
+        return False

@@ -1,0 +1,65 @@
+"""PyTorch keeps its own allocator, which is emptied. Under `all` it is sent to the pool instead."""
+
+import os
+import re
+from importlib.machinery import ModuleSpec
+
+from ebbtide._adapters.base import Adapter, Reading
+from ebbtide._adapters.variables import Marked
+from ebbtide._library import Settings
+
+# Every known version reads the first name, and prefers it.
+_CONFIGURATION = Marked("PYTORCH_CUDA_ALLOC_CONF", "_EBBTIDE_TORCH_CONF")
+_NEWER_NAME = "PYTORCH_ALLOC_CONF"
+
+
+class TorchAdapter(Adapter):
+    title = "PyTorch"
+    versions = ((2, 4), (3, 0))
+    waits_under_lock = True
+    gpu_errors = (RuntimeError,)
+
+    @classmethod
+    def prepare(cls, spec: ModuleSpec, settings: Settings) -> None:
+        # The backend is chosen as PyTorch's libraries load.
+        _CONFIGURATION.take_back()
+        wanted = settings.hooked and settings.pool == "all" and not os.environ.get(_NEWER_NAME)
+        if wanted and cls.knows(_version_on_disk(spec)):
+            _CONFIGURATION.set_default("backend:cudaMallocAsync")
+
+    def read(self) -> Reading:
+        cuda = self.module.cuda
+        # The other backends have no cache of their own, and reading them can make a context.
+        if not cuda.is_initialized() or cuda.get_allocator_backend() != "native":
+            return Reading(0, {})
+        allocations, cached = 0, {}
+        for card in range(cuda.device_count()):
+            stats = cuda.memory_stats_as_nested_dict(card)
+            allocations += stats["allocation"]["all"]["allocated"]
+            reserved, live, stranded = (
+                stats[name]["all"]["current"]
+                for name in ("reserved_bytes", "allocated_bytes", "inactive_split_bytes")
+            )
+            if reserved > live + stranded:
+                cached[card] = reserved - live - stranded
+        return Reading(allocations, cached)
+
+    def empty(self) -> None:
+        # One call empties every card. It makes a context on the thread's current card, which for
+        # a new thread is card 0, so that must be one that PyTorch uses.
+        if cards := self.read().cached:
+            with self.module.cuda.device(min(cards)):
+                self.module.cuda.empty_cache()
+
+    def is_capturing(self) -> bool:
+        cuda = self.module.cuda
+        return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
+
+
+def _version_on_disk(spec: ModuleSpec) -> str:
+    try:
+        with open(os.path.join(os.path.dirname(spec.origin or ""), "version.py")) as file:
+            found = re.search(r"^__version__\b.*?['\"](.+?)['\"]", file.read(), re.MULTILINE)
+    except OSError:
+        return ""
+    return found[1] if found else ""

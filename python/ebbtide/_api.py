@@ -1,0 +1,102 @@
+"""The public functions that read and steer the budget."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ebbtide import _arguments, _caches, _driver, _library, _native, _session
+from ebbtide._messages import say_once
+
+
+@dataclass(frozen=True)
+class Stats:
+    """One card's account. What a framework caches in its own allocator counts as live here."""
+
+    live_bytes: int
+    """Allocated and not yet freed."""
+    pending_bytes: int
+    """Freed, but the GPU may still be using it."""
+    cached_bytes: int
+    """Free, and kept for reuse."""
+    stranded_bytes: int
+    """Free, but on a page that a live block pins."""
+    held_bytes: int
+    """Taken from the driver: the four above together."""
+    forwarded_bytes: int
+    """The part of `live_bytes` that the driver serves itself."""
+    peak_live_bytes: int
+    """The most that was ever live."""
+    peak_held_bytes: int
+    """The most that was ever held."""
+    spilled_bytes: int
+    """Live in host memory, and part of no figure above."""
+    context_bytes: int
+    """What the driver has taken for the process beyond `held_bytes`, as last measured."""
+    limit_bytes: int | None
+    """The most that held and context may be together, or None."""
+
+
+def _card_or_current(card: int | None) -> int:
+    card = _arguments.card_number(card)
+    return (_native.current_card() or 0) if card is None else card
+
+
+def stats(card: int | None = None) -> Stats:
+    """A card's account: by default the calling thread's current card, or else card 0."""
+    _library.load()
+    figures: dict[str, Any] = _native.stats(_card_or_current(card))
+    return Stats(*(figures[field.name] for field in fields(Stats)))
+
+
+def trim() -> int:
+    """Gives back all free memory, the frameworks' caches too, and returns how many bytes.
+
+    It waits a few seconds for work on the GPU, and leaves what is still in use after that.
+    """
+    if _library.settings().disabled:
+        return 0
+    _session.notice_frameworks()
+    return _caches.give_back(_library.PATIENCE_S)
+
+
+def fits(size: int | str, card: int | None = None) -> bool:
+    """Whether `size` more would fit on the card and within the limit, once caches are emptied.
+
+    It reserves nothing, and does not count room for spilling.
+    """
+    _library.load()
+    text = _arguments.size_text("size", size)
+    card = _card_or_current(card)
+    _session.notice_frameworks()
+    room = _native.available(card) + _caches.cached_bytes(card)
+    return _native.parse_size(text, _driver.card_bytes(card)) <= room
+
+
+def set_limit(size: int | str | None, card: int | None = None) -> None:
+    """Limits what the process has on one card, or on each. A size of None lifts the limit."""
+    settings = _library.settings()
+    text = None if size is None else _arguments.size_text("size", size)
+    card = _arguments.card_number(card)
+    if settings.disabled:
+        return
+    _native.set_limit(card, text)
+    if text is not None and not settings.hooked and not _session.is_started():
+        say_once("a limit binds no framework until ebbtide.install() is called")
+
+
+@contextmanager
+def limit(size: int | str | None, card: int | None = None) -> Iterator[None]:
+    """`set_limit` for the length of a `with` block. It holds for all threads."""
+    disabled = _library.settings().disabled
+    text = None if size is None else _arguments.size_text("size", size)
+    card = _arguments.card_number(card)
+    cards = [] if disabled else range(_native.card_count()) if card is None else [card]
+    before = {each: _native.stats(each)["limit_bytes"] for each in cards}
+    try:
+        for each in before:
+            set_limit(text, each)
+        yield
+    finally:
+        for each, limit_bytes in before.items():
+            _native.set_limit(each, None if limit_bytes is None else str(limit_bytes))

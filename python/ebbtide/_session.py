@@ -1,0 +1,96 @@
+"""Which frameworks the process has imported, and attaching their adapters."""
+
+import sys
+from importlib.machinery import ModuleSpec
+
+from ebbtide import _caches, _imports, _keeper, _library, _notebook
+from ebbtide._adapters import ADAPTERS, Adapter
+from ebbtide._messages import say_once
+
+_started = False
+# None stands for a framework that is only counted.
+_adapters: dict[str, Adapter | None] = {}
+_attached: set[str] = set()
+
+
+def is_started() -> bool:
+    return _started
+
+
+def start() -> None:
+    """From here on, frameworks attach as they are imported."""
+    global _started
+    _started = True
+    _imports.watch()
+    _notebook.watch_cells()
+
+
+def before_import(spec: ModuleSpec) -> None:
+    settings = _library.settings()
+    if settings.hooked and not settings.disabled and not _started:
+        start()
+    if _started:
+        ADAPTERS[spec.name].prepare(spec, settings)
+
+
+def after_import(name: str) -> None:
+    if _started:
+        _attach(name)
+
+
+def attach_imported() -> dict[str, str | None]:
+    """Attaches to what is imported already. Gives what was missed of each, by its title."""
+    outcomes = {name: _attach(name) for name in _imported()}
+    return {ADAPTERS[name].title: missed for name, missed in outcomes.items() if _adapters[name]}
+
+
+def awaited() -> list[str]:
+    return [kind.title for name, kind in ADAPTERS.items() if name not in _adapters]
+
+
+def notice_frameworks() -> None:
+    """Lets `trim` and `fits` reach the frameworks' caches where nothing has been installed."""
+    if not _started and not _library.settings().disabled:
+        for name in _imported():
+            _adapter(name)
+
+
+def _imported() -> list[str]:
+    return [name for name in ADAPTERS if sys.modules.get(name) is not None]
+
+
+def _adapter(name: str) -> Adapter | None:
+    if name not in _adapters:
+        _adapters[name] = None
+        kind, module = ADAPTERS[name], sys.modules[name]
+        try:
+            version = kind.version(module)
+            if kind.knows(version):
+                _adapters[name] = adapter = kind(module)
+                _caches.add(adapter)
+            else:
+                kind.withdraw()
+                first, end = (".".join(map(str, bound)) for bound in kind.versions)
+                say_once(
+                    f"{kind.title} is only counted: its version is {version}, "
+                    f"and the adapter is for {first} or later, before {end}"
+                )
+        except Exception as error:
+            _caches.report_failure(kind.title, error)
+    return _adapters[name]
+
+
+def _attach(name: str) -> str | None:
+    adapter = _adapter(name)
+    if adapter is None or name in _attached:
+        return None
+    _attached.add(name)
+    try:
+        settings = _library.settings()
+        if settings.hooked:
+            _keeper.start(settings.keep_s)
+        return adapter.attach(settings)
+    except Exception as error:
+        _adapters[name] = None
+        _caches.drop(adapter, error)
+        return None
