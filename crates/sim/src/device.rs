@@ -7,6 +7,8 @@ use crate::code::{INVALID_DEVICE, INVALID_VALUE, Result, require};
 use crate::state::{Handle, State};
 
 pub const LOCATION_DEVICE: c_int = 1;
+/// The host's only NUMA node.
+pub const HOST_NODE: c_int = 0;
 
 pub struct Card {
     /// The primary context's handle, which outlives resets.
@@ -69,6 +71,8 @@ fn attribute(attribute: c_int, device: usize) -> Result<c_int> {
     const HOST_REGISTER_SUPPORTED: c_int = 99;
     const VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: c_int = 102;
     const MEMORY_POOLS_SUPPORTED: c_int = 115;
+    const HOST_NUMA_ID: c_int = 134;
+    const HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: c_int = 141;
     Ok(match attribute {
         ..=0 => return Err(INVALID_VALUE),
         MAX_THREADS_PER_BLOCK => 1024,
@@ -76,12 +80,14 @@ fn attribute(attribute: c_int, device: usize) -> Result<c_int> {
         PCI_BUS_ID => device as c_int + 1,
         ASYNC_ENGINE_COUNT => 2,
         COMPUTE_CAPABILITY_MAJOR => 9,
+        HOST_NUMA_ID => HOST_NODE,
         MULTIPROCESSOR_COUNT
         | CAN_MAP_HOST_MEMORY
         | UNIFIED_ADDRESSING
         | MANAGED_MEMORY
         | HOST_REGISTER_SUPPORTED
         | VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+        | HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
         | MEMORY_POOLS_SUPPORTED => 1,
         _ => 0,
     })

@@ -27,4 +27,5 @@ mod state;
 mod store;
 mod stream;
 mod thread;
+mod usage;
 mod work;

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 
 use crate::abi::{Grant, Location, Out, Properties, array, calls};
 use crate::code::{INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY, Result, require};
-use crate::device::LOCATION_DEVICE;
+use crate::device::{HOST_NODE, LOCATION_DEVICE};
 use crate::memory::{Access, GRANULARITY, Owner, Region};
 use crate::state::{Handle, State};
 use crate::store::Span;
@@ -72,7 +72,8 @@ impl State {
         let location = properties.ok_or(INVALID_VALUE)?.location;
         match location.kind {
             LOCATION_DEVICE => self.device(location.id).map(Some),
-            LOCATION_HOST | LOCATION_HOST_NUMA => Ok(None),
+            LOCATION_HOST => Ok(None),
+            LOCATION_HOST_NUMA if location.id == HOST_NODE => Ok(None),
             _ => Err(INVALID_VALUE),
         }
     }

@@ -45,6 +45,10 @@ impl Share {
         self.capacities[device].saturating_sub(self.taken(device, |slot| self.is_alive(slot)))
     }
 
+    pub fn own_bytes(&self, device: usize) -> u64 {
+        self.table[device][self.slot].load(SeqCst)
+    }
+
     pub fn take(&self, device: usize, bytes: u64) -> Result {
         loop {
             require(self.fits(device, bytes), OUT_OF_MEMORY)?;

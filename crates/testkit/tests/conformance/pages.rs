@@ -91,6 +91,29 @@ fn one_call_covers_a_run_of_pages() {
 }
 
 #[test]
+fn a_host_page_maps_beside_the_cards_and_costs_the_card_nothing() {
+    const HOST_NUMA_ID: i32 = 134;
+    let card = Card::new();
+    let range = card.mapped(PAGE);
+    let before = card.free_bytes();
+    // A host without NUMA answers -1, and takes node 0.
+    let node = get!(i32, cuDeviceGetAttribute(HOST_NUMA_ID, 0i32)).max(0);
+    // Pinned, with no shareable handle, on that node.
+    let properties = [1i32, 0, 3, node, 0, 0, 0, 0];
+    let granularity = get!(u64, cuMemGetAllocationGranularity(&properties, 0i32));
+    assert_eq!(PAGE % granularity, 0);
+    let page = get!(u64, cuMemCreate(BLOCK, &properties, 0u64));
+    ok!(cuMemMap(range.base() + PAGE, BLOCK, 0u64, page, 0u64));
+    ok!(cuMemRelease(page));
+    range.allow(PAGE, BLOCK, &[0]).unwrap();
+    ok!(cuMemsetD8_v2(range.base() + PAGE - 4, 3u8, 8usize));
+    assert_eq!(read(range.base() + PAGE - 4), 0x0303_0303);
+    assert_eq!(read(range.base() + PAGE), 0x0303_0303);
+    assert_eq!(card.blocks_taken_since(before), 0);
+    range.unmap(0, PAGE + BLOCK).unwrap();
+}
+
+#[test]
 fn page_calls_do_not_wait_for_work() {
     let card = Card::new();
     let stream = card.stream();
