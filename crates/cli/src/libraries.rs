@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use crate::failure::Failure;
+use crate::package;
 
 /// The driver hooks.
 pub const MANAGER: &str = "libebbtide.so";
@@ -21,17 +22,18 @@ pub fn executable() -> Result<PathBuf, Failure> {
 
 /// The absolute path of one of our libraries.
 pub fn find(name: &str) -> Result<PathBuf, Failure> {
-    let beside = executable()?.with_file_name("");
+    let executable = executable()?;
+    let packaged = package::beside(&executable).map(|package| package.join("lib"));
+    let beside = executable.with_file_name("");
     let lib = beside.parent().unwrap_or(&beside).join("lib");
     let private = lib.join("ebbtide");
-    [&beside, &lib, &private]
-        .into_iter()
+    (packaged.iter().chain([&beside, &lib, &private]))
         .map(|directory| directory.join(name))
         .find(|path| path.is_file())
         .ok_or_else(|| {
             Failure::system(format!(
-                "cannot find {name} in {beside:?}, {lib:?} or {private:?}; install it with the \
-                 command, or in a checkout run `cargo build --workspace`"
+                "cannot find {name} in {beside:?}, {lib:?} or {private:?}, or in a Python package of \
+                 this version; install ebbtide again, or in a checkout run `cargo build --workspace`"
             ))
         })
 }

@@ -5,6 +5,7 @@ mod demo;
 mod failure;
 mod libraries;
 mod output;
+mod package;
 mod process;
 mod replay;
 mod run;

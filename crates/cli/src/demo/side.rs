@@ -53,7 +53,7 @@ impl<'c> Side<'c> {
     /// The pool, with the defaults of `ebbtide run`.
     pub fn ebbtide(card: &'c Card, budget_bytes: u64) -> Result<Self, Failure> {
         let builder = Manager::builder(0).keep(Settings::default().keep);
-        let manager = builder.limit(budget_bytes).build()?;
+        let manager = builder.capacity(budget_bytes).build()?;
         let pool = Pool {
             buffers: HashMap::new(),
             stream: manager.stream()?,

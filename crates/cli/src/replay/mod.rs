@@ -70,7 +70,7 @@ pub fn main(args: Args) -> Result<(), Failure> {
                 Bytes(free_bytes)
             ));
         }
-        builder = builder.limit(limit_bytes);
+        builder = builder.capacity(limit_bytes);
     }
     let manager = builder.build()?;
     let elapsed = play(&trace, &manager)?;

@@ -2,26 +2,39 @@
 
 mod jax;
 mod preload;
+mod python;
 mod simulate;
 
 use std::ffi::OsString;
 
 use ebbtide_cuda::Driver;
 use ebbtide_settings::{
-    KEEP_VARIABLE, POOL_VARIABLE, ParseError, PoolMode, Quoted, Settings, parse_duration,
+    KEEP_VARIABLE, LIMIT_VARIABLE, POOL_VARIABLE, ParseError, PoolMode, Quoted, SPILL_VARIABLE,
+    Settings, Size, parse_duration,
 };
 
 use self::simulate::Cards;
 use crate::failure::Failure;
 use crate::libraries::{self, MANAGER};
 use crate::output::say;
+use crate::package;
 use crate::process::{self, Environment};
 
 #[derive(clap::Args)]
 #[command(after_help = "EBBTIDE_DISABLE=1 runs the program untouched.")]
 pub struct Args {
+    /// The most that each process may have of each card, context included, like 8GiB or 50%
+    /// [env: EBBTIDE_LIMIT]
+    #[arg(long, value_name = "SIZE", value_parser = size_text, allow_hyphen_values = true)]
+    limit: Option<String>,
+
+    /// Past the card or the limit, put up to this much in host memory, which is far slower
+    /// [env: EBBTIDE_SPILL]
+    #[arg(long, value_name = "SIZE", value_parser = size_text, allow_hyphen_values = true)]
+    spill: Option<String>,
+
     /// What the pool serves: stream-ordered allocations, cudaMalloc too, or nothing
-    /// [default: auto] [env: EBBTIDE_POOL]
+    /// [default: auto, or all with --spill] [env: EBBTIDE_POOL]
     #[arg(long, value_name = "auto|all|none")]
     pool: Option<PoolMode>,
 
@@ -43,6 +56,11 @@ fn duration_text(text: &str) -> Result<String, ParseError> {
     parse_duration(text).map(|_| text.to_owned())
 }
 
+/// A share means nothing until the library knows the card, so this goes on as text too.
+fn size_text(text: &str) -> Result<String, ParseError> {
+    text.parse::<Size>().map(|_| text.to_owned())
+}
+
 pub fn main(args: Args) -> Result<(), Failure> {
     let environment = managed_environment(&args)?.unwrap_or_else(Environment::inherited);
     let error = process::exec(&args.command, &environment);
@@ -56,8 +74,14 @@ fn managed_environment(args: &Args) -> Result<Option<Environment>, Failure> {
     if let Some(pool) = args.pool {
         environment.set(POOL_VARIABLE, pool.to_string());
     }
-    if let Some(keep) = &args.keep {
-        environment.set(KEEP_VARIABLE, keep);
+    for (variable, text) in [
+        (KEEP_VARIABLE, &args.keep),
+        (LIMIT_VARIABLE, &args.limit),
+        (SPILL_VARIABLE, &args.spill),
+    ] {
+        if let Some(text) = text {
+            environment.set(variable, text);
+        }
     }
     let (settings, errors) = Settings::from_lookup(|name| environment.get(name).map(Into::into));
     if settings.disabled {
@@ -81,6 +105,13 @@ fn managed_environment(args: &Args) -> Result<Option<Environment>, Failure> {
     preload::add(&mut environment, &libraries::find(MANAGER)?)?;
     if let Some(cards) = cards {
         simulate::set_up(&mut environment, &cards)?;
+    }
+    if let Some(package) = package::beside(&libraries::executable()?) {
+        python::set_up(&mut environment, &package);
+    }
+    // The library explains the rule for MPI launchers itself.
+    if settings.spill.is_some() && settings.pool == PoolMode::None && settings.mpi.is_none() {
+        say("nothing will spill: only pooled blocks can, and the pool mode is none");
     }
     jax::set_up(&mut environment, settings.pool);
     Ok(Some(environment))

@@ -34,11 +34,22 @@ fn the_library_is_appended_once_even_when_nested() {
 #[test]
 fn an_option_overrides_its_variable_even_a_bad_one() {
     let machine = Machine::with_driver();
-    let mut command = machine.ebbtide("run --pool all --keep 5ms");
+    let mut command = machine.ebbtide("run --pool all --keep 5ms --limit 50% --spill 2g");
+    command.env("EBBTIDE_LIMIT", "bad");
     command.envs([("EBBTIDE_POOL", "none"), ("EBBTIDE_KEEP", "bad")]);
     let found = variables(&mut command);
     assert_eq!(found["EBBTIDE_POOL"], "all");
     assert_eq!(found["EBBTIDE_KEEP"], "5ms");
+    assert_eq!(found["EBBTIDE_LIMIT"], "50%");
+    assert_eq!(found["EBBTIDE_SPILL"], "2g");
+}
+
+#[test]
+fn a_spill_that_cannot_happen_is_pointed_out() {
+    let machine = Machine::with_driver();
+    let said = |arguments| succeeds(&mut machine.ebbtide(arguments)).stderr;
+    assert!(said("run --spill 1G --pool none true").contains("nothing will spill"));
+    assert_eq!(said("run --spill 1G true"), "");
 }
 
 #[test]
@@ -99,6 +110,9 @@ fn bad_options_and_variables_are_named_and_nothing_runs() {
         ("--pool", "EBBTIDE_POOL", "some"),
         ("--keep", "EBBTIDE_KEEP", "-1s"),
         ("--keep", "EBBTIDE_KEEP", "5"),
+        ("--limit", "EBBTIDE_LIMIT", "-1G"),
+        ("--limit", "EBBTIDE_LIMIT", "101%"),
+        ("--spill", "EBBTIDE_SPILL", "lots"),
         ("--simulate", "EBBTIDE_SIMULATE", "50%"),
         ("--simulate", "EBBTIDE_SIMULATE", "16"),
         ("--simulate", "EBBTIDE_SIMULATE", "18446744073709551615"),
@@ -166,6 +180,46 @@ fn the_library_is_found_from_the_real_executable() {
             library.to_str().unwrap()
         );
     }
+}
+
+fn install_package(machine: &Machine, site: &str, version: &str) -> String {
+    let lib = format!("{site}/ebbtide/lib");
+    install(machine, "libebbtide.so", &lib);
+    machine.write(&format!("{lib}/VERSION"), version);
+    let package = machine.path(site).join("ebbtide").canonicalize().unwrap();
+    package.display().to_string()
+}
+
+#[test]
+fn the_package_of_the_same_version_is_found_in_each_kind_of_installation() {
+    for site in [
+        "prefix",
+        "prefix/lib/python3.12/site-packages",
+        "prefix/lib/python3.12/dist-packages",
+        "prefix/lib/python3/dist-packages",
+        "prefix/lib64/python3.12/site-packages",
+    ] {
+        let machine = Machine::with_driver();
+        install(&machine, "ebbtide", "prefix/bin");
+        install_package(&machine, "prefix/lib/python3.10/site-packages", "0.0.1");
+        let link = machine.path("link");
+        std::os::unix::fs::symlink("prefix/bin/ebbtide", &link).unwrap();
+        let mut command = machine.command(&link);
+        command.env("PYTHONPATH", "mine");
+        command.arg("run").arg(&link).args(["run", "env"]);
+        fails(125, &mut command, &["libebbtide.so", "this version"]);
+
+        let package = install_package(&machine, site, env!("CARGO_PKG_VERSION"));
+        let found = variables(&mut command);
+        assert_eq!(found["LD_PRELOAD"], format!("{package}/lib/libebbtide.so"));
+        assert_eq!(found["PYTHONPATH"], format!("{package}/_boot:mine"));
+    }
+}
+
+#[test]
+fn with_no_package_python_is_left_alone() {
+    let found = variables(&mut Machine::with_driver().ebbtide("run"));
+    assert!(!found.contains_key("PYTHONPATH"));
 }
 
 #[test]
