@@ -8,6 +8,11 @@
 #include <stdint.h>
 
 /**
+ * A limit that binds nothing.
+ */
+#define EBBTIDE_NO_LIMIT UINT64_MAX
+
+/**
  * `EBBTIDE_OK`, or why a call failed. Later versions may add codes.
  */
 typedef int32_t ebbtide_status;
@@ -52,6 +57,18 @@ typedef struct ebbtide_stats {
    * Calls made to create, map, give access to, unmap or release pages.
    */
   uint64_t driver_calls;
+  /**
+   * Live in host memory, and part of no figure above.
+   */
+  uint64_t spilled_bytes;
+  /**
+   * What the driver has taken for the process beyond `held_bytes`, as last measured.
+   */
+  uint64_t context_bytes;
+  /**
+   * The most that held and context may be together, or `EBBTIDE_NO_LIMIT`.
+   */
+  uint64_t limit_bytes;
 } ebbtide_stats;
 
 /**
@@ -132,6 +149,23 @@ ebbtide_status ebbtide_trim(uint64_t *released_bytes);
  * `stats` must be NULL, or writable for `stats_size` bytes.
  */
 ebbtide_status ebbtide_get_stats(int card, struct ebbtide_stats *stats, size_t stats_size);
+
+/**
+ * Sets the most that the process may have on a card, its context included. A `card` of -1 is every
+ * card, and `EBBTIDE_NO_LIMIT` lifts the limit. Live memory past it stays, and free pages go back.
+ *
+ * For a temporary limit, read `limit_bytes` first, and set it again afterwards.
+ */
+ebbtide_status ebbtide_set_limit(int card, uint64_t bytes);
+
+/**
+ * Sets `*fits` to 1 if a block of `bytes` would fit on a card now, within the limit and counting
+ * the pool's free pages, and else to 0. It reserves nothing.
+ *
+ * # Safety
+ * `fits` must be NULL or writable.
+ */
+ebbtide_status ebbtide_fits(int card, uint64_t bytes, int *fits);
 
 /**
  * The message of the calling thread's last failed call, or "" if none has failed. Never NULL. It

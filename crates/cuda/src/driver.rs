@@ -110,12 +110,34 @@ impl Driver {
             .into_owned())
     }
 
-    /// Whether a card has one of the yes-or-no `CU_DEVICE_ATTRIBUTE`s.
-    pub fn device_has(&self, device: CUdevice, attribute: c_int) -> Result<bool, Error> {
+    /// A card's UUID, written as NVML writes it.
+    pub fn device_uuid(&self, device: CUdevice) -> Result<String, Error> {
+        let mut uuid = [0; 16];
+        // SAFETY: the output is a local.
+        unsafe { call!(self, cuDeviceGetUuid_v2(&mut uuid, device)) }?;
+        let hex = format!("{:032x}", u128::from_be_bytes(uuid));
+        Ok([
+            "GPU",
+            &hex[..8],
+            &hex[8..12],
+            &hex[12..16],
+            &hex[16..20],
+            &hex[20..],
+        ]
+        .join("-"))
+    }
+
+    /// One of a card's `CU_DEVICE_ATTRIBUTE`s.
+    pub fn device_attribute(&self, device: CUdevice, attribute: c_int) -> Result<c_int, Error> {
         let mut value = 0;
         // SAFETY: the output is a local.
         unsafe { call!(self, cuDeviceGetAttribute(&mut value, attribute, device)) }?;
-        Ok(value != 0)
+        Ok(value)
+    }
+
+    /// Whether a card has one of those that are yes or no.
+    pub fn device_has(&self, device: CUdevice, attribute: c_int) -> Result<bool, Error> {
+        Ok(self.device_attribute(device, attribute)? != 0)
     }
 
     /// The size of a card.
@@ -140,5 +162,33 @@ impl Driver {
         // SAFETY: the output is a local.
         unsafe { call!(self, cuDeviceGetDefaultMemPool(&mut pool, device)) }?;
         Ok(pool as usize)
+    }
+
+    /// What a card's default memory pool holds and does not use.
+    pub fn default_pool_cached_bytes(&self, device: CUdevice) -> Result<u64, Error> {
+        let (pool, mut reserved, mut used) = (self.default_pool(device)? as *mut c_void, 0, 0);
+        // SAFETY: both attributes are 64 bits wide, and the outputs are locals.
+        unsafe {
+            call!(
+                self,
+                cuMemPoolGetAttribute(
+                    pool,
+                    sys::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
+                    &mut reserved
+                )
+            )?;
+            call!(
+                self,
+                cuMemPoolGetAttribute(pool, sys::CU_MEMPOOL_ATTR_USED_MEM_CURRENT, &mut used)
+            )?;
+        }
+        Ok(reserved.saturating_sub(used))
+    }
+
+    /// Makes a card's default memory pool release all that it can.
+    pub fn trim_default_pool(&self, device: CUdevice) -> Result<(), Error> {
+        let pool = self.default_pool(device)? as *mut c_void;
+        // SAFETY: a default pool lives as long as the process.
+        unsafe { call!(self, cuMemPoolTrimTo(pool, 0)) }
     }
 }

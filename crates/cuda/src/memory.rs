@@ -43,12 +43,40 @@ impl Page {
         bytes: u64,
         rdma: bool,
     ) -> Result<Self, Error> {
+        Self::with(driver, bytes, &properties(device, rdma))
+    }
+
+    /// Takes `bytes` of pinned host memory, as near to a card as there is.
+    pub fn on_host(driver: &'static Driver, device: CUdevice, bytes: u64) -> Result<Self, Error> {
+        // The attribute is -1 on a machine with one node.
+        let id = driver
+            .device_attribute(device, sys::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID)?
+            .max(0);
+        let location = CUmemLocation {
+            type_: sys::CU_MEM_LOCATION_TYPE_HOST_NUMA,
+            id,
+        };
+        Self::with(
+            driver,
+            bytes,
+            &CUmemAllocationProp {
+                location,
+                ..properties(device, false)
+            },
+        )
+    }
+
+    fn with(
+        driver: &'static Driver,
+        bytes: u64,
+        properties: &CUmemAllocationProp,
+    ) -> Result<Self, Error> {
         let mut handle = 0;
-        // SAFETY: both pointers are to locals.
+        // SAFETY: the output is a local, and the properties are borrowed for the call.
         unsafe {
             call!(
                 driver,
-                cuMemCreate(&mut handle, bytes as usize, &properties(device, rdma), 0)
+                cuMemCreate(&mut handle, bytes as usize, properties, 0)
             )
         }?;
         Ok(Self {

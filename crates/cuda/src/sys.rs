@@ -37,6 +37,9 @@ pub const CU_EVENT_DISABLE_TIMING: c_uint = 2;
 pub const CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: c_int = 102;
 pub const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: c_int = 110;
 
+pub const CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID: c_int = 134;
+
+pub const CU_MEM_LOCATION_TYPE_HOST_NUMA: c_int = 3;
 pub const CU_MEM_ALLOCATION_TYPE_PINNED: c_int = 1;
 pub const CU_MEM_LOCATION_TYPE_DEVICE: c_int = 1;
 pub const CU_MEM_ACCESS_FLAGS_PROT_NONE: c_int = 0;
@@ -133,6 +136,9 @@ table! {
     cuGetErrorName(CUresult, *mut *const c_char);
     cuDeviceGetCount(*mut c_int);
     cuDeviceGetName(*mut c_char, c_int, CUdevice);
+    cuDeviceGetUuid_v2(*mut [u8; 16], CUdevice);
+    cuMemPoolGetAttribute(CUmemoryPool, c_int, *mut u64);
+    cuMemPoolTrimTo(CUmemoryPool, usize);
     cuDeviceGetAttribute(*mut c_int, c_int, CUdevice);
     cuDeviceTotalMem_v2(*mut usize, CUdevice);
     cuDeviceGetDefaultMemPool(*mut CUmemoryPool, CUdevice);

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use ebbtide_cuda::Stream;
-use ebbtide_manager::{Engine, TRIM_PATIENCE};
+use ebbtide_manager::{Engine, NO_LIMIT, TRIM_PATIENCE};
+use ebbtide_settings::Bytes;
 
 use crate::preloaded::Preloaded;
 use crate::{Error, Stats};
@@ -37,6 +38,22 @@ impl Backend {
         match self {
             Self::Own(engine) => engine.trim(None, TRIM_PATIENCE).map_err(Error::engine),
             Self::Preloaded(library) => library.trim(),
+        }
+    }
+
+    pub fn fits(&self, card: usize, bytes: u64) -> Result<bool, Error> {
+        match self {
+            Self::Own(engine) => Ok(bytes <= engine.available(card).map_err(Error::engine)?),
+            Self::Preloaded(library) => library.fits(card, bytes),
+        }
+    }
+
+    pub fn set_limit(&self, card: usize, bytes: Option<u64>) -> Result<(), Error> {
+        match self {
+            Self::Own(engine) => engine
+                .set_limit(Some(card), bytes.map(|bytes| Bytes(bytes).into()))
+                .map_err(Error::engine),
+            Self::Preloaded(library) => library.set_limit(card, bytes.unwrap_or(NO_LIMIT)),
         }
     }
 

@@ -27,5 +27,5 @@ pub use buffer::Buffer;
 pub use bytemuck::Pod;
 pub use ebbtide_manager::Stats;
 pub use error::Error;
-pub use manager::{Builder, Manager};
+pub use manager::{Builder, LimitGuard, Manager};
 pub use stream::Stream;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ebbtide_cuda::sys::CUdevice;
 use ebbtide_cuda::{Context, Driver, Entered};
-use ebbtide_manager::{Engine, Options, Sight};
+use ebbtide_manager::{Engine, NO_LIMIT, Options, Sight};
 
 use crate::backend::Backend;
 use crate::preloaded::Preloaded;
@@ -39,13 +39,28 @@ impl Drop for Primary {
     }
 }
 
+/// A temporary limit, from [`Manager::limit`].
+#[derive(Debug)]
+#[must_use = "the limit ends when the guard is dropped"]
+pub struct LimitGuard {
+    manager: Manager,
+    before: Option<u64>,
+}
+
+impl Drop for LimitGuard {
+    fn drop(&mut self) {
+        // The limit is restored even if the trim that may follow fails.
+        let _ = self.manager.set_limit(self.before);
+    }
+}
+
 /// Options for a [`Manager`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
     card: usize,
     keep: Option<Duration>,
-    limit_bytes: Option<u64>,
+    capacity_bytes: Option<u64>,
 }
 
 impl Builder {
@@ -62,11 +77,11 @@ impl Builder {
         }
     }
 
-    /// The most that this manager may hold. It then has a pool of its own, and behaves as it does
+    /// The most that the pool may hold. It then has a pool of its own, and behaves as it does
     /// outside `ebbtide run` even under it.
-    pub fn limit(self, bytes: u64) -> Self {
+    pub fn capacity(self, bytes: u64) -> Self {
         Self {
-            limit_bytes: Some(bytes),
+            capacity_bytes: Some(bytes),
             ..self
         }
     }
@@ -89,15 +104,14 @@ impl Builder {
             card,
             context,
         };
-        let backend = match Preloaded::find().filter(|_| self.limit_bytes.is_none()) {
+        let backend = match Preloaded::find().filter(|_| self.capacity_bytes.is_none()) {
             Some(library) => Backend::Preloaded(library),
             None => Backend::Own(Engine::new(
                 driver,
                 Options {
-                    sight: Sight::Blind,
                     keep: self.keep,
-                    limit_bytes: self.limit_bytes,
-                    rdma: false,
+                    capacity_bytes: self.capacity_bytes,
+                    ..Options::new(Sight::Blind)
                 },
             )),
         };
@@ -129,7 +143,7 @@ impl Manager {
         Builder {
             card,
             keep: None,
-            limit_bytes: None,
+            capacity_bytes: None,
         }
     }
 
@@ -163,6 +177,30 @@ impl Manager {
     /// during a graph capture.
     pub fn trim(&self) -> Result<u64, Error> {
         self.0.backend.trim()
+    }
+
+    /// Whether a block of `bytes` would fit now, within the limit and counting the pool's free
+    /// pages. It reserves nothing.
+    pub fn fits(&self, bytes: u64) -> Result<bool, Error> {
+        let _entered = self.enter()?;
+        self.0.backend.fits(self.0.primary.card, bytes)
+    }
+
+    /// Sets or lifts the most that the process may have on the card, its context included. Live
+    /// memory past it stays, and free pages go back. Outside `ebbtide run` it binds only this manager.
+    pub fn set_limit(&self, bytes: Option<u64>) -> Result<(), Error> {
+        self.0.backend.set_limit(self.0.primary.card, bytes)
+    }
+
+    /// Sets a limit until the guard is dropped, which restores the one before.
+    pub fn limit(&self, bytes: u64) -> Result<LimitGuard, Error> {
+        let before = self.0.backend.stats(self.0.primary.card)?.limit_bytes;
+        let guard = LimitGuard {
+            manager: self.clone(),
+            before: Some(before).filter(|&bytes| bytes != NO_LIMIT),
+        };
+        self.set_limit(Some(bytes))?;
+        Ok(guard)
     }
 
     pub(crate) fn backend(&self) -> &Backend {

@@ -12,6 +12,8 @@ pub(crate) struct Preloaded {
     free: unsafe extern "C" fn(u64, *mut c_void) -> i32,
     trim: unsafe extern "C" fn(*mut u64) -> i32,
     get_stats: unsafe extern "C" fn(c_int, *mut Stats, usize) -> i32,
+    fits: unsafe extern "C" fn(c_int, u64, *mut c_int) -> i32,
+    set_limit: unsafe extern "C" fn(c_int, u64) -> i32,
     last_error: unsafe extern "C" fn() -> *const c_char,
 }
 
@@ -34,6 +36,8 @@ impl Preloaded {
                 free: find(c"ebbtide_free")?,
                 trim: find(c"ebbtide_trim")?,
                 get_stats: find(c"ebbtide_get_stats")?,
+                fits: find(c"ebbtide_fits")?,
+                set_limit: find(c"ebbtide_set_limit")?,
                 last_error: find(c"ebbtide_last_error")?,
             })
         }
@@ -73,6 +77,18 @@ impl Preloaded {
         // SAFETY: the output is a local.
         self.checked(unsafe { (self.trim)(&mut released_bytes) })?;
         Ok(released_bytes)
+    }
+
+    pub fn fits(&self, card: usize, bytes: u64) -> Result<bool, Error> {
+        let mut fits = 0;
+        // SAFETY: the output is a local.
+        self.checked(unsafe { (self.fits)(card as c_int, bytes, &mut fits) })?;
+        Ok(fits != 0)
+    }
+
+    pub fn set_limit(&self, card: usize, bytes: u64) -> Result<(), Error> {
+        // SAFETY: the call takes no pointer.
+        self.checked(unsafe { (self.set_limit)(card as c_int, bytes) })
     }
 
     pub fn stats(&self, card: usize) -> Result<Stats, Error> {

@@ -8,10 +8,12 @@ use ebbtide_cuda::{Driver, Reservation};
 use ebbtide_pool::{GRANULE, LaneId, Pool, Request};
 use parking_lot::Mutex;
 
+use crate::budget::{Budget, NO_LIMIT};
 use crate::lane::Lane;
 use crate::lanes::Lanes;
 use crate::pager::Pager;
 use crate::round::Round;
+use crate::spin::SpinLock;
 use crate::{Error, Options};
 
 pub(crate) struct State {
@@ -21,12 +23,20 @@ pub(crate) struct State {
     pub devices_with_access: Vec<CUdevice>,
 }
 
+/// What a pool's pages are made of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Backing {
+    Device { rdma: bool },
+    Host,
+}
+
 pub(crate) struct Card {
     pub driver: &'static Driver,
     pub device: CUdevice,
     pub total_bytes: u64,
-    pub limit_bytes: Option<u64>,
-    pub state: Mutex<State>,
+    pub budget: Budget,
+    pub backing: Backing,
+    pub state: SpinLock<State>,
     /// The lane of frees that no stream orders. Only a round settles it.
     pub unordered: LaneId,
     pub round: Mutex<Round>,
@@ -42,7 +52,7 @@ pub(crate) struct Card {
 
 /// Addresses cost nothing, and a moved page's old one stays in use until the GPU catches up.
 fn address_bytes(total_bytes: u64) -> u64 {
-    (total_bytes.next_multiple_of(GRANULE) * 32).clamp(256 << 30, 8 << 40)
+    (total_bytes.min(1 << 40).next_multiple_of(GRANULE) * 32).clamp(256 << 30, 8 << 40)
 }
 
 impl Card {
@@ -61,25 +71,61 @@ impl Card {
                 device,
                 sys::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
             )?;
-        let mut pool = Pool::new(address_bytes(total_bytes));
-        Ok(Self {
+        let mut card = Self::empty(
             driver,
             device,
             total_bytes,
-            limit_bytes: options.limit_bytes,
+            Backing::Device { rdma },
+            vec![device],
+        );
+        card.can_map = can_map;
+        card.budget = Budget::new(NO_LIMIT, options.capacity_bytes.unwrap_or(NO_LIMIT));
+        Ok(card)
+    }
+
+    /// A pool of at most `most_bytes` of host memory, which this card and its peers can reach.
+    pub fn twin(&self, most_bytes: u64) -> Self {
+        let devices = self.state.lock().devices_with_access.clone();
+        Self::empty(
+            self.driver,
+            self.device,
+            most_bytes.min(4 << 40),
+            Backing::Host,
+            devices,
+        )
+    }
+
+    fn empty(
+        driver: &'static Driver,
+        device: CUdevice,
+        total_bytes: u64,
+        backing: Backing,
+        devices_with_access: Vec<CUdevice>,
+    ) -> Self {
+        let mut pool = Pool::new(address_bytes(total_bytes));
+        Self {
+            driver,
+            device,
+            total_bytes,
+            budget: Budget::new(NO_LIMIT, NO_LIMIT),
+            backing,
             unordered: pool.add_lane(),
-            state: Mutex::new(State {
+            state: SpinLock::new(State {
                 pool,
                 lanes: Lanes::default(),
-                devices_with_access: vec![device],
+                devices_with_access,
             }),
             round: Mutex::default(),
-            pager: Mutex::new(Pager::new(rdma)),
+            pager: Mutex::default(),
             range: OnceLock::new(),
             driver_calls: AtomicU64::new(0),
             trim_owed: AtomicBool::new(false),
-            can_map,
-        })
+            can_map: true,
+        }
+    }
+
+    pub fn is_twin(&self) -> bool {
+        self.backing == Backing::Host
     }
 
     pub fn index(&self) -> usize {
@@ -92,7 +138,7 @@ impl Card {
 
     /// The driver's figure, if the current context is on this card.
     pub fn free_bytes(&self) -> Option<u64> {
-        (self.driver.current_device() == Ok(self.device))
+        (!self.is_twin() && self.driver.current_device() == Ok(self.device))
             .then(|| self.driver.free_bytes().ok())
             .flatten()
     }

@@ -5,13 +5,17 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use ebbtide_cuda::sys::CUdevice;
-use ebbtide_cuda::{Allocation, Context, Driver, Event, Stream};
+use ebbtide_cuda::{Context, Driver, Event, Stream};
 use ebbtide_pool::{LaneId, Request};
+use ebbtide_settings::Size;
+use parking_lot::Mutex;
 
+use crate::budget::{DefaultLimit, NO_LIMIT};
 use crate::card::Card;
 use crate::contexts::Contexts;
 use crate::gate::{Gate, Pass};
 use crate::giveback::Background;
+use crate::ladder::Rungs;
 use crate::lane::Lane;
 use crate::lanes::{SLOTS, StreamKey};
 use crate::{Error, process};
@@ -39,10 +43,31 @@ pub struct Options {
     /// How long a quiet process keeps its free pages. With none, there is no background thread.
     pub keep: Option<Duration>,
     /// The most that each card's pool may hold.
-    pub limit_bytes: Option<u64>,
+    pub capacity_bytes: Option<u64>,
+    /// The most that the process may have on each card, until it is set anew.
+    pub limit: Option<Size>,
+    /// The most host memory that blocks may spill to.
+    pub spill: Option<Size>,
+    /// Empties the frameworks' caches, within a deadline, and says whether it may have freed any.
+    pub empty_caches: fn() -> bool,
     /// Whether network cards must be able to reach pooled memory, as they can `cuMemAlloc`'s. It
     /// makes page work a fifth slower.
     pub rdma: bool,
+}
+
+impl Options {
+    /// No background thread, no bounds and no spilling.
+    pub fn new(sight: Sight) -> Self {
+        Self {
+            sight,
+            keep: None,
+            capacity_bytes: None,
+            limit: None,
+            spill: None,
+            empty_caches: || false,
+            rdma: false,
+        }
+    }
 }
 
 /// A pooled block.
@@ -66,8 +91,11 @@ pub struct Engine {
     pub(crate) contexts: Contexts,
     pub(crate) background: Background,
     pub(crate) this: Weak<Self>,
-    cards: [OnceLock<Box<Card>>; MAX_CARDS],
-    /// One more than the highest ordinal in use.
+    pub(crate) default_limit: DefaultLimit,
+    pub(crate) spilling: Mutex<()>,
+    /// Each card, and after it its twin for spilled blocks.
+    cards: [OnceLock<Box<Card>>; 2 * MAX_CARDS],
+    /// How many of those are, or come before one that is, in use.
     card_count: AtomicUsize,
     /// A guess at each stream's card. The card's own table has the last word.
     homes: [AtomicU8; SLOTS],
@@ -83,6 +111,8 @@ impl Engine {
             contexts: Contexts::default(),
             background: Background::default(),
             this: this.clone(),
+            default_limit: DefaultLimit::new(options.limit),
+            spilling: Mutex::new(()),
             cards: std::array::from_fn(|_| OnceLock::new()),
             card_count: AtomicUsize::new(0),
             homes: std::array::from_fn(|_| AtomicU8::new(0)),
@@ -133,20 +163,9 @@ impl Engine {
         let home = self.contexts.note(self.driver, context)? as usize;
         let card = self.card(card.unwrap_or(home))?;
         self.homes[key.slot()].store(home as u8, Ordering::Relaxed);
-        let lane = self.lane(card, stream, key)?;
-        self.find_room(card, context, bytes, Some((&lane, stream)))
-    }
-
-    /// Allocates at least one byte that every stream may use at once, and says in which context.
-    pub fn allocate_unordered(&self, bytes: u64) -> Result<(u64, Context), Error> {
-        if self.gate.is_capturing() {
-            return Err(Error::Capturing);
-        }
-        let (context, card) = self.current()?;
-        Ok((
-            self.find_room(self.card(card)?, context, bytes, None)?,
-            context,
-        ))
+        self.climb(card, context, bytes, Rungs::ALL, |card| {
+            Ok(Some((self.lane(card, stream, key)?, Some(stream))))
+        })
     }
 
     /// Frees a block in `stream`'s order.
@@ -199,41 +218,6 @@ impl Engine {
             .filter(|lane| lane.cover(stream).is_ok());
         let id = lane.as_ref().map_or(card.unordered, |lane| lane.id);
         free_on(card, address, offset, Some(id))
-    }
-
-    /// Frees a block that no stream orders. It is pending until a context-wide fence has completed.
-    pub fn free_unordered(&self, address: u64) -> Result<Block, Error> {
-        let (card, offset) = self.owner_of(address)?;
-        free_on(card, address, offset, Some(card.unordered))
-    }
-
-    /// Waits for all work in `context`, as `cuMemFree` does, and frees a block.
-    pub fn free_after_waiting(&self, address: u64, context: Context) -> Result<Block, Error> {
-        let (card, offset) = self.owner_of(address)?;
-        let waited = process::is_running() && self.wait_for(context)?;
-        let devices = card.state.lock().devices_with_access.clone();
-        let finished = waited && self.contexts.reaching(&devices, &[]) == [context];
-        free_on(card, address, offset, (!finished).then_some(card.unordered))
-    }
-
-    /// Says whether the wait was a fence of ours. It holds no pass meanwhile: the work may need
-    /// another thread, which may be about to close the gate.
-    fn wait_for(&self, context: Context) -> Result<bool, Error> {
-        let fence = self.pass().and_then(|_pass| {
-            let event = Event::new(self.driver, context).ok()?;
-            event.record_context(context).is_ok().then_some(event)
-        });
-        if let Some(fence) = fence {
-            let _relaxed = self.driver.relax();
-            fence.wait()?;
-            return Ok(true);
-        }
-        // In a capture, or on an older driver, a real free waits, or fails, as the program's would.
-        let _entered = self.driver.enter(context)?;
-        match Allocation::new(self.driver, 1) {
-            Err(error) if !error.is_out_of_memory() => Err(error.into()),
-            _ => Ok(false),
-        }
     }
 
     /// The live block that contains `address`.
@@ -353,12 +337,39 @@ impl Engine {
 
     #[inline]
     pub(crate) fn card_in_use(&self, index: usize) -> Option<&Card> {
-        self.cards.get(index)?.get().map(|card| &**card)
+        self.cards
+            .get(index.checked_mul(2)?)?
+            .get()
+            .map(|card| &**card)
     }
 
+    /// Twins too.
     #[inline]
     pub(crate) fn cards_in_use(&self) -> impl Iterator<Item = &Card> {
-        (0..self.card_count.load(Ordering::Acquire)).filter_map(|index| self.card_in_use(index))
+        let slots = &self.cards[..self.card_count.load(Ordering::Acquire)];
+        slots
+            .iter()
+            .filter_map(|slot| slot.get().map(|card| &**card))
+    }
+
+    pub(crate) fn device_cards(&self) -> impl Iterator<Item = &Card> {
+        self.cards_in_use().filter(|card| !card.is_twin())
+    }
+
+    pub(crate) fn twin_in_use(&self, card: &Card) -> Option<&Card> {
+        self.cards[2 * card.index() + 1].get().map(|twin| &**twin)
+    }
+
+    pub(crate) fn twin(&self, card: &Card, most_bytes: u64) -> &Card {
+        // The card's pager keeps its peers from changing until the twin is there to be told.
+        let _pager = card.pager.lock();
+        self.twin_in_use(card)
+            .unwrap_or_else(|| self.put(2 * card.index() + 1, card.twin(most_bytes)))
+    }
+
+    fn put(&self, slot: usize, card: Card) -> &Card {
+        self.card_count.fetch_max(slot + 1, Ordering::Release);
+        self.cards[slot].get_or_init(|| Box::new(card))
     }
 
     pub(crate) fn card(&self, index: usize) -> Result<&Card, Error> {
@@ -374,12 +385,17 @@ impl Engine {
         }
         process::watch();
         let card = Card::new(self.driver, index as CUdevice, &self.options)?;
-        self.card_count.fetch_max(index + 1, Ordering::Release);
-        Ok(self.cards[index].get_or_init(|| Box::new(card)))
+        // Locked until the card is in place, so that it misses no change.
+        let limit = self.default_limit.size.lock();
+        let limit_bytes = limit.map_or(NO_LIMIT, |size| size.of(card.total_bytes));
+        card.budget
+            .limit_bytes
+            .store(limit_bytes, Ordering::Relaxed);
+        Ok(self.put(2 * index, card))
     }
 
     #[inline]
-    fn owner_of(&self, address: u64) -> Result<(&Card, u64), Error> {
+    pub(crate) fn owner_of(&self, address: u64) -> Result<(&Card, u64), Error> {
         if process::is_fork() {
             return Err(Error::Stopped);
         }
@@ -390,7 +406,12 @@ impl Engine {
     }
 }
 
-fn free_on(card: &Card, address: u64, offset: u64, lane: Option<LaneId>) -> Result<Block, Error> {
+pub(crate) fn free_on(
+    card: &Card,
+    address: u64,
+    offset: u64,
+    lane: Option<LaneId>,
+) -> Result<Block, Error> {
     freed(
         card,
         address,

@@ -3,11 +3,14 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, ThreadId};
+use std::time::Duration;
 
 use ebbtide_cuda::Context;
 use parking_lot::{Condvar, Mutex};
 
 use crate::lanes::StreamKey;
+
+const LOAN_PATIENCE: Duration = Duration::from_secs(2);
 
 struct Capture {
     stream: StreamKey,
@@ -18,8 +21,15 @@ struct Capture {
 #[derive(Default)]
 struct State {
     passes: usize,
+    loans: usize,
     closures: usize,
     captures: Vec<Capture>,
+}
+
+impl State {
+    fn is_open(&self) -> bool {
+        self.closures == 0 && self.captures.is_empty()
+    }
 }
 
 #[derive(Default)]
@@ -28,10 +38,15 @@ pub(crate) struct Gate {
     drained: Condvar,
     /// Mirrors whether `captures` has anything, for the fast path.
     capturing: AtomicBool,
+    ever_captured: AtomicBool,
 }
 
 /// The right to record and query fences.
 pub(crate) struct Pass<'g>(&'g Gate);
+
+/// A pass for code that may need a lock, such as the GIL, which whoever closes the gate holds. So it
+/// is waited for with a deadline.
+pub(crate) struct Loan<'g>(&'g Gate);
 
 /// While it lives, there is no pass.
 pub(crate) struct Closure<'g>(&'g Gate);
@@ -40,9 +55,24 @@ impl Gate {
     /// Never waits: a capture may last for ever.
     pub fn pass(&self) -> Option<Pass<'_>> {
         let mut state = self.state.lock();
-        let open = state.closures == 0 && state.captures.is_empty();
+        let open = state.is_open();
         state.passes += usize::from(open);
         open.then(|| Pass(self))
+    }
+
+    pub fn lend(&self) -> Option<Loan<'_>> {
+        let mut state = self.state.lock();
+        let open = state.is_open();
+        state.loans += usize::from(open);
+        open.then(|| Loan(self))
+    }
+
+    pub fn note_capture(&self) {
+        self.ever_captured.store(true, Ordering::Relaxed);
+    }
+
+    pub fn ever_captured(&self) -> bool {
+        self.ever_captured.load(Ordering::Relaxed)
     }
 
     /// Waits for the passes that are out.
@@ -51,6 +81,8 @@ impl Gate {
         state.closures += 1;
         self.drained
             .wait_while(&mut state, |state| state.passes > 0);
+        self.drained
+            .wait_while_for(&mut state, |state| state.loans > 0, LOAN_PATIENCE);
         Closure(self)
     }
 
@@ -92,6 +124,7 @@ impl Gate {
 impl Closure<'_> {
     /// Keeps the gate closed until the capture ends.
     pub fn into_capture(self, stream: StreamKey, context: Option<Context>) {
+        self.0.note_capture();
         self.0.change_captures(|captures| {
             captures.push(Capture {
                 stream,
@@ -109,6 +142,13 @@ impl Drop for Pass<'_> {
         if state.passes == 0 {
             self.0.drained.notify_all();
         }
+    }
+}
+
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        self.0.state.lock().loans -= 1;
+        self.0.drained.notify_all();
     }
 }
 

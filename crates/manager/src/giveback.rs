@@ -19,6 +19,11 @@ use crate::{Engine, process};
 
 const BUSY_FACTOR: u32 = 10;
 
+/// How often to look at a process whose free memory is kept for `keep`.
+pub fn tick_for(keep: Duration) -> Duration {
+    (keep / 8).clamp(Duration::from_millis(10), Duration::from_millis(250))
+}
+
 #[derive(Default)]
 pub(crate) struct Background {
     thread: Mutex<Option<JoinHandle<()>>>,
@@ -66,7 +71,7 @@ impl Engine {
     }
 
     fn give_back(&self, keep: Duration) {
-        let tick = (keep / 8).clamp(Duration::from_millis(10), Duration::from_millis(250));
+        let tick = tick_for(keep);
         let mut watches: HashMap<usize, Watch> = HashMap::new();
         loop {
             thread::park_timeout(tick);
@@ -90,6 +95,9 @@ impl Engine {
     }
 
     fn visit(&self, card: &Card, watch: &mut Watch, keep: Duration) {
+        // Host pages are not cached.
+        let keep = if card.is_twin() { Duration::ZERO } else { keep };
+        self.police_limit(card);
         let now = Instant::now();
         let (allocations, may_release, has_retired) = card.with_pool(|pool| {
             (

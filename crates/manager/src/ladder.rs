@@ -2,7 +2,7 @@
 //! other streams, then more pages, and when those are refused, the ladder.
 
 use std::cmp::Reverse;
-use std::sync::atomic::Ordering;
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -16,20 +16,35 @@ use crate::{Engine, Error, Shortage, Sight, process};
 
 /// How long a request waits for the GPU to finish with pending memory before it fails.
 pub const LADDER_PATIENCE: Duration = Duration::from_secs(10);
-/// How long a trim waits for the GPU before it leaves the rest to the background thread.
-pub const TRIM_PATIENCE: Duration = Duration::from_secs(5);
 
-/// The lane and the stream of a stream-ordered request.
-type Order<'l> = Option<(&'l Lane, Stream)>;
+/// The lane of a request, and its stream if that may be made to wait for another.
+type Order = Option<(Arc<Lane>, Option<Stream>)>;
+
+/// Which of the later rungs are climbed, after the pool has done what it can alone.
+#[derive(Clone, Copy, Debug)]
+pub struct Rungs {
+    /// Emptying the frameworks' caches.
+    pub caches: bool,
+    /// Host memory.
+    pub spill: bool,
+}
+
+impl Rungs {
+    /// The whole ladder.
+    pub const ALL: Self = Self {
+        caches: true,
+        spill: true,
+    };
+}
 
 /// Paces a polling loop.
-struct Waiting {
+pub(crate) struct Waiting {
     deadline: Instant,
     pause: Duration,
 }
 
 impl Waiting {
-    fn new(patience: Duration) -> Self {
+    pub fn new(patience: Duration) -> Self {
         Self {
             deadline: Instant::now() + patience,
             pause: Duration::from_micros(20),
@@ -37,7 +52,7 @@ impl Waiting {
     }
 
     /// Sleeps a little, or says that it is time to give up.
-    fn goes_on(&mut self, engine: &Engine) -> bool {
+    pub fn goes_on(&mut self, engine: &Engine) -> bool {
         let hopeful = Instant::now() < self.deadline
             && process::is_running()
             && !engine.gate.is_capturing_here();
@@ -50,19 +65,51 @@ impl Waiting {
 }
 
 impl Engine {
-    /// Serves a request from `context`, and returns its address.
-    pub(crate) fn find_room(
+    /// Serves a request from `context`, and returns its address. `order` finds its lane in a pool.
+    pub(crate) fn climb(
         &self,
         card: &Card,
         context: Context,
         bytes: u64,
-        order: Order<'_>,
+        rungs: Rungs,
+        order: impl Fn(&Card) -> Result<Order, Error>,
+    ) -> Result<u64, Error> {
+        let attempt = |card: &Card| self.find_room(card, context, bytes, &order(card)?);
+        let mut outcome = attempt(card);
+        let short = |outcome: &Result<u64, Error>| matches!(outcome, Err(Error::OutOfMemory(_)));
+        if short(&outcome) {
+            let _entered = self.driver.enter(context)?;
+            let hopeful = could_ever_fit(card, bytes);
+            let emptied = hopeful && rungs.caches && (self.options.empty_caches)();
+            let relaxed = self.driver.relax();
+            let trimmed = bytes <= card.total_bytes
+                && self
+                    .trim_driver_pool(card, &mut Waiting::new(LADDER_PATIENCE))
+                    .is_ok_and(|bytes| bytes > 0);
+            drop(relaxed);
+            if emptied || trimmed {
+                outcome = attempt(card);
+            }
+        }
+        if short(&outcome) && rungs.spill {
+            return self.spill(card, attempt).map_or(outcome, Ok);
+        }
+        outcome
+    }
+
+    /// What one pool can do alone.
+    fn find_room(
+        &self,
+        card: &Card,
+        context: Context,
+        bytes: u64,
+        order: &Order,
     ) -> Result<u64, Error> {
         assert!(bytes > 0, "callers answer empty requests themselves");
         let range = card.reserve()?;
         let request = Request {
             bytes,
-            lane: order.map(|(lane, _)| lane.id),
+            lane: order.as_ref().map(|(lane, _)| lane.id),
         };
         let possible = bytes <= card.total_bytes;
         if let Some(offset) = possible.then(|| card.place(request)).flatten() {
@@ -82,7 +129,7 @@ impl Engine {
         }
         offset
             .map(|offset| range.base() + offset)
-            .ok_or_else(|| Error::OutOfMemory(Box::new(shortage(card, bytes))))
+            .ok_or_else(|| Error::OutOfMemory(Box::new(card.shortage(bytes))))
     }
 
     /// Polls the other streams. Making one stream wait for another would tie together work that the
@@ -98,8 +145,12 @@ impl Engine {
             .filter(|lane| lane.settle(card, &pass))
             .find_map(|_| card.place(request))
             .or_else(|| {
-                let due = self.options.sight == Sight::Hooked
-                    && card.with_pool(|pool| pool.has_pending(card.unordered));
+                // Unhooked, a round could invalidate a capture, but so would the plain free that a
+                // request with no lane stands in for.
+                let allowed = self.options.sight == Sight::Hooked || request.lane.is_none();
+                let due = allowed
+                    && (lanes.iter().any(|lane| lane.is_loose())
+                        || card.with_pool(|pool| pool.has_pending(card.unordered)));
                 due.then(|| self.advance_round(card, &pass))?.ok()?;
                 card.place(request)
             })?;
@@ -112,7 +163,7 @@ impl Engine {
         card: &Card,
         range: &Reservation,
         request: Request,
-        order: Order<'_>,
+        order: &Order,
     ) -> Result<Option<u64>, Error> {
         match card.pager.lock().serve(card, range, request, Growth::Ample) {
             Ok(offset) => return Ok(Some(offset)),
@@ -121,7 +172,7 @@ impl Engine {
         }
         // Rung 1: pending frees. Free pages need no rung here, since a plan moves them.
         let mut waiting = Waiting::new(LADDER_PATIENCE);
-        while could_fit(&shortage(card, request.bytes)) {
+        while could_fit(&card.shortage(request.bytes), 0) {
             match self.take_pending(card, range, request, order) {
                 Ok(offset) => return Ok(Some(offset)),
                 Err(Refusal::Driver(error)) => return Err(error.into()),
@@ -146,13 +197,13 @@ impl Engine {
         card: &Card,
         range: &Reservation,
         request: Request,
-        order: Order<'_>,
+        order: &Order,
     ) -> Result<u64, Refusal> {
         // Held throughout, so that two short threads do not take from each other for ever.
         let mut pager = card.pager.lock();
         self.settle_lanes(card);
         let mut served = pager.serve(card, range, request, Growth::Least);
-        let Some((heir, stream)) = order else {
+        let &Some((ref heir, Some(stream))) = order else {
             return served;
         };
         // The fullest first, so that the stream waits for as few others as can be.
@@ -174,97 +225,52 @@ impl Engine {
         served
     }
 
-    /// Climbs the ladder for a request that the driver has refused: `retry` says whether it has now
-    /// been answered. `bytes` is its size, or 0 if that is unknown.
+    /// Climbs the ladder for a request that the driver or the limit has refused: `retry` says whether
+    /// it has now been answered. `bytes` is its size, or 0 if that is unknown.
     pub fn make_room(&self, card: usize, bytes: u64, mut retry: impl FnMut() -> bool) {
-        let Some(card) = self
-            .card_in_use(card)
-            .filter(|card| card.range.get().is_some() && process::is_running())
+        let Some(card) = process::is_running()
+            .then(|| self.card(card).ok())
+            .flatten()
         else {
             return;
         };
-        // First what needs no waiting, then the pending frees too. The background thread may have
-        // released pages since the refusal, so a retry is due even if a trim finds nothing.
-        for patience in [Duration::ZERO, LADDER_PATIENCE] {
-            if !could_fit(&shortage(card, bytes)) {
-                return;
-            }
-            let _ = self.trim_card(card, 0, patience);
-            if retry() {
-                return;
-            }
+        let mut trim_and_retry = |patience| {
+            let relaxed = self.driver.relax();
+            let _ = self.trim_all_of(card, &mut Waiting::new(patience));
+            drop(relaxed);
+            // The background thread may have released pages since the refusal, so a retry is due
+            // even if the trim has found nothing.
+            retry()
+        };
+        let own = |card: &Card| {
+            could_fit(
+                &card.shortage(bytes),
+                self.driver
+                    .default_pool_cached_bytes(card.device)
+                    .unwrap_or(0),
+            )
+        };
+        // First what needs no waiting, then the pending frees too.
+        let answered = [Duration::ZERO, LADDER_PATIENCE]
+            .into_iter()
+            .any(|patience| own(card) && trim_and_retry(patience));
+        if !answered && could_ever_fit(card, bytes) && (self.options.empty_caches)() {
+            trim_and_retry(LADDER_PATIENCE);
         }
-    }
-
-    /// Releases every free page of one card, or of all, and returns how much that was. It waits for
-    /// the GPU for at most `patience`.
-    pub fn trim(&self, card: Option<usize>, patience: Duration) -> Result<u64, Error> {
-        if !process::is_running() {
-            return Err(Error::Stopped);
-        }
-        self.notice_resets();
-        let deadline = Instant::now() + patience;
-        let cards = self
-            .cards_in_use()
-            .filter(|each| card.is_none_or(|card| card == each.index()));
-        cards
-            .map(|card| self.trim_card(card, 0, deadline.saturating_duration_since(Instant::now())))
-            .sum()
-    }
-
-    /// Releases a card's free pages down to `keep_bytes` reserved, without waiting for the GPU.
-    pub fn trim_to(&self, card: usize, keep_bytes: u64) {
-        if let Some(card) = self.card_in_use(card).filter(|_| process::is_running()) {
-            let _ = self.trim_card(card, keep_bytes, Duration::ZERO);
-        }
-    }
-
-    fn trim_card(&self, card: &Card, keep_bytes: u64, patience: Duration) -> Result<u64, Error> {
-        let _relaxed = self.driver.relax();
-        let wanted = card.with_pool(|pool| pool.now());
-        let mut waiting = Waiting::new(patience);
-        while card
-            .with_pool(|pool| pool.fenced() < wanted && (pool.may_release() || pool.has_retired()))
-        {
-            let idle = self
-                .pass()
-                .map(|pass| self.advance_round_or_wait(card, &pass))
-                .transpose()?;
-            if idle != Some(true) && !waiting.goes_on(self) {
-                card.trim_owed.fetch_or(keep_bytes == 0, Ordering::Relaxed);
-                break;
-            }
-        }
-        Ok(card.release(
-            wanted.max(card.with_pool(|pool| pool.fenced())),
-            keep_bytes,
-            process::is_running,
-        ))
     }
 }
 
-fn shortage(card: &Card, asked_bytes: u64) -> Shortage {
-    // Under the pager, what is held and what is free cannot change between the two readings.
-    let _pager = card.pager.lock();
-    let usage = card.with_pool(|pool| pool.usage());
-    let on_card = card
-        .free_bytes()
-        .unwrap_or(card.total_bytes.saturating_sub(usage.held_bytes));
-    let limit = card
-        .limit_bytes
-        .filter(|limit| limit.saturating_sub(usage.held_bytes) < on_card);
-    Shortage {
-        card: card.index(),
-        asked_bytes,
-        free_bytes: limit.map_or(on_card, |limit| limit.saturating_sub(usage.held_bytes)),
-        total_bytes: limit.unwrap_or(card.total_bytes),
-        limited: limit.is_some(),
-        live_bytes: usage.live_bytes,
-        held_bytes: usage.held_bytes,
-    }
+/// Whether a request would fit with all of the pool's free memory in hand, and `more_bytes`.
+fn could_fit(shortage: &Shortage, more_bytes: u64) -> bool {
+    shortage.asked_bytes
+        <= shortage.free_bytes + (shortage.held_bytes - shortage.live_bytes) + more_bytes
 }
 
-/// A request that would not fit even with all free memory in hand fails at once, and disturbs no one.
-fn could_fit(shortage: &Shortage) -> bool {
-    shortage.asked_bytes <= shortage.free_bytes + (shortage.held_bytes - shortage.live_bytes)
+/// A request that could never fit fails at once, and disturbs no one. For all that we know, whatever
+/// the driver serves is in some framework's cache.
+fn could_ever_fit(card: &Card, bytes: u64) -> bool {
+    could_fit(
+        &card.shortage(bytes),
+        card.with_pool(|pool| pool.usage().forwarded_bytes),
+    )
 }

@@ -27,6 +27,7 @@ pub(crate) struct Lane {
     pub id: LaneId,
     pub context: Context,
     at_home: bool,
+    loose: bool,
     lazy: AtomicBool,
     fence: Mutex<Fence>,
 }
@@ -49,9 +50,31 @@ impl Lane {
             id,
             context,
             at_home,
+            loose: false,
             lazy: AtomicBool::new(stream.is_some()),
             fence,
         }
+    }
+
+    /// A lane that only context-wide fences settle.
+    pub fn loose(id: LaneId, context: Context) -> Self {
+        let fence = Mutex::new(Fence {
+            event: None,
+            stream: None,
+            awaited: None,
+        });
+        Self {
+            id,
+            context,
+            at_home: true,
+            loose: true,
+            lazy: AtomicBool::new(false),
+            fence,
+        }
+    }
+
+    pub fn is_loose(&self) -> bool {
+        self.loose
     }
 
     pub fn route(&self) -> Route {
@@ -163,6 +186,7 @@ impl Lane {
         std::mem::forget(fence.event.take());
         fence.stream = None;
         card.with_pool(|pool| {
+            pool.set_private(self.id, false);
             let mark = pool.mark(self.id);
             pool.settle(self.id, mark);
         });

@@ -41,11 +41,34 @@ impl StreamKey {
         Self(context.as_raw() as u64, SERIAL.get())
     }
 
+    /// Differs from every other kind of key, so that loose blocks have a lane of their own.
+    #[inline]
+    pub fn loose(context: Context, stream: Stream) -> Self {
+        let Self(name, kind) = if stream.is_default() {
+            Self::default_in(context, stream)
+        } else {
+            Self::created(stream.as_raw() as u64)
+        };
+        Self(name, !kind)
+    }
+
     /// A place in a table of `SLOTS` hints.
     #[inline]
     pub fn slot(self) -> usize {
         ((self.0 ^ self.1).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (u64::BITS - SLOTS.ilog2()))
             as usize
+    }
+}
+
+impl From<StreamKey> for [u64; 2] {
+    fn from(StreamKey(name, kind): StreamKey) -> Self {
+        [name, kind]
+    }
+}
+
+impl From<[u64; 2]> for StreamKey {
+    fn from([name, kind]: [u64; 2]) -> Self {
+        Self(name, kind)
     }
 }
 

@@ -4,23 +4,36 @@
 //! Locks are taken in this order: a card's pager, the gate, its round, a lane's fence, its state.
 //! The state is the only lock on the fast path, and is never held across a driver call.
 
+mod budget;
 mod card;
 mod contexts;
 mod engine;
 mod error;
 mod gate;
 mod giveback;
+mod host;
+mod idle;
 mod ladder;
 mod lane;
 mod lanes;
+mod loose;
+mod meter;
 mod pager;
+mod plain;
 pub mod process;
 mod round;
+mod spill;
+mod spin;
 mod stats;
+mod trim;
 mod watch;
 
+pub use budget::{NO_LIMIT, Promise};
 pub use ebbtide_pool::Usage;
 pub use engine::{Block, Engine, MAX_CARDS, Options, Sight};
 pub use error::{Error, Shortage};
-pub use ladder::{LADDER_PATIENCE, TRIM_PATIENCE};
+pub use giveback::tick_for;
+pub use ladder::{LADDER_PATIENCE, Rungs};
+pub use loose::Loose;
 pub use stats::{Peak, Stats};
+pub use trim::TRIM_PATIENCE;

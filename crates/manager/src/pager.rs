@@ -8,19 +8,19 @@ use ebbtide_cuda::sys::CUdevice;
 use ebbtide_cuda::{Error as DriverError, Page, Reservation};
 use ebbtide_pool::{Growth, Mark, NoPlan, Plan, Request, Span};
 
-use crate::card::Card;
+use crate::card::{Backing, Card};
 
 /// How many pages to unmap or release before letting a waiting request have the pager.
 const BATCH: usize = 8;
 /// Above this, ask what is free first, so that a hopeless request does not fill the card for a moment.
 const ASK_FIRST_BYTES: u64 = 256 << 20;
 
+#[derive(Default)]
 pub(crate) struct Pager {
     /// By the offset at which blocks use them.
     pages: HashMap<u64, Page>,
     /// Unmapped pages that the driver would not take back.
     unreleased: Vec<Page>,
-    rdma: bool,
 }
 
 /// Why the pool did not grow.
@@ -86,14 +86,6 @@ impl Card {
 }
 
 impl Pager {
-    pub fn new(rdma: bool) -> Self {
-        Self {
-            pages: HashMap::new(),
-            unreleased: Vec::new(),
-            rdma,
-        }
-    }
-
     pub fn owes_releases(&self) -> bool {
         !self.unreleased.is_empty()
     }
@@ -107,16 +99,14 @@ impl Pager {
         growth: Growth,
     ) -> Result<u64, Refusal> {
         self.retry_releases(card);
+        let (budget_bytes, _) = card.room();
         let (plan, hopeful, devices) = {
             let state = &mut *card.state.lock();
             let pool = &mut state.pool;
             if let Some(offset) = pool.allocate(request) {
                 return Ok(offset);
             }
-            let budget_bytes = card
-                .limit_bytes
-                .unwrap_or(u64::MAX)
-                .saturating_sub(pool.usage().held_bytes);
+
             let hopeful = pool.has_pending_besides(request.lane);
             match pool.plan(request, growth, budget_bytes) {
                 Ok(plan) => (plan, hopeful, state.devices_with_access.clone()),
@@ -176,12 +166,12 @@ impl Pager {
         mapped: &mut Vec<Span>,
     ) -> Result<(), DriverError> {
         for slot in plan.slots().iter().filter(|slot| slot.from.is_none()) {
-            created.push(card.counted(Page::new(
-                card.driver,
-                card.device,
-                slot.to.bytes,
-                self.rdma,
-            ))?);
+            created.push(card.counted(match card.backing {
+                Backing::Device { rdma } => {
+                    Page::new(card.driver, card.device, slot.to.bytes, rdma)
+                }
+                Backing::Host => Page::on_host(card.driver, card.device, slot.to.bytes),
+            })?);
         }
         let mut created = created.iter();
         for slot in plan.slots() {

@@ -1,5 +1,7 @@
-//! The two moments after which we originate no driver call: exit, and the child's side of a fork.
+//! Being a guest in someone's process. After exit has begun, and in a fork, we originate no driver call.
 
+use std::fmt::Display;
+use std::io::Write;
 use std::sync::Once;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
@@ -57,7 +59,7 @@ pub(crate) fn background_turn() -> Option<RwLockReadGuard<'static, ()>> {
 
 /// Runs `spawn` with all signals blocked. The new thread inherits that, so the program's signals
 /// keep going to the program's threads.
-pub(crate) fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
     // SAFETY: both sets are locals, and the calling thread's mask is restored.
     unsafe {
         let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
@@ -67,4 +69,9 @@ pub(crate) fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
         spawned
     }
+}
+
+/// Writes one line to standard error, in one piece. The program may have closed it.
+pub fn say(message: impl Display) {
+    let _ = std::io::stderr().write_all(format!("ebbtide: {message}\n").as_bytes());
 }

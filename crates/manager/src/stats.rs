@@ -30,6 +30,12 @@ pub struct Stats {
     pub peak_held_bytes: u64,
     /// Calls made to create, map, give access to, unmap or release pages.
     pub driver_calls: u64,
+    /// Live in host memory, and part of no figure above.
+    pub spilled_bytes: u64,
+    /// What the driver has taken for the process beyond `held_bytes`, as last measured.
+    pub context_bytes: u64,
+    /// The most that held and context may be together, or `u64::MAX`.
+    pub limit_bytes: u64,
 }
 
 /// One of the peaks that a program can reset on the default memory pool.
@@ -46,9 +52,20 @@ impl Engine {
     pub fn stats(&self, card: usize) -> Result<Stats, Error> {
         let card = self.card(card)?;
         if process::is_running() {
-            self.notice_resets();
+            self.find_contexts();
             self.settle_lanes(card);
         }
+        let context_bytes = self.in_a_context(card, || {
+            let _pager = card.pager.lock();
+            if process::is_running() {
+                card.context_bytes()
+            } else {
+                card.budget.meter.lock().context_bytes()
+            }
+        });
+        let spilled_bytes = self
+            .twin_in_use(card)
+            .map_or(0, |twin| twin.with_pool(|pool| pool.usage().live_bytes));
         // Pages that are in the middle of a move would otherwise count as stranded.
         let _pager = card.pager.lock();
         let (usage, cached_bytes, pending_bytes) =
@@ -63,19 +80,23 @@ impl Engine {
             peak_live_bytes: usage.peak_live_bytes,
             peak_held_bytes: usage.peak_held_bytes,
             driver_calls: card.driver_calls.load(Ordering::Relaxed),
+            spilled_bytes,
+            context_bytes,
+            limit_bytes: card.budget.limit_bytes.load(Ordering::Relaxed),
         })
     }
 
-    /// The figures of a card that cost nothing to read.
+    /// The figures of a card that cost nothing to read, with those of its spilled blocks added.
     pub fn usage(&self, card: usize) -> Usage {
-        self.card_in_use(card)
-            .map(|card| card.with_pool(|pool| pool.usage()))
-            .unwrap_or_default()
+        let pools = self.cards_in_use().filter(|each| each.index() == card);
+        pools.fold(Usage::default(), |sum, card| {
+            sum + card.with_pool(|pool| pool.usage())
+        })
     }
 
     /// Lowers a peak to the present figure.
     pub fn restart_peak(&self, card: usize, peak: Peak) {
-        if let Some(card) = self.card_in_use(card) {
+        for card in self.cards_in_use().filter(|each| each.index() == card) {
             card.with_pool(|pool| match peak {
                 Peak::Used => pool.restart_ordered_peak(),
                 Peak::Reserved => pool.restart_reserved_peak(),

@@ -30,6 +30,16 @@ impl Engine {
             .flatten();
         if let (true, Ok(key)) = (begin(), self.key(stream)) {
             closure.into_capture(key, context);
+            if let Some(context) = context {
+                let key = StreamKey::loose(context, stream);
+                for state in self.cards_in_use().map(|card| &card.state) {
+                    let state = &mut *state.lock();
+                    state
+                        .lanes
+                        .get(key)
+                        .inspect(|lane| state.pool.set_private(lane.id, true));
+                }
+            }
         }
     }
 
@@ -146,6 +156,10 @@ impl Engine {
 
     /// Lets the card `peer` read and write the pool of `card`, now and as it grows.
     pub fn allow_peer(&self, card: usize, peer: CUdevice) -> Result<(), Error> {
-        Ok(self.card(card)?.allow(peer)?)
+        let card = self.card(card)?;
+        card.allow(peer)?;
+        Ok(self
+            .twin_in_use(card)
+            .map_or(Ok(()), |twin| twin.allow(peer))?)
     }
 }

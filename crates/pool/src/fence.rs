@@ -46,9 +46,9 @@ impl Pool {
         self.lanes[lane.index()].unmarked_bytes
     }
 
-    /// Whether any lane but `own` has something pending.
+    /// Whether any lane but `own` has something pending that a fence would settle.
     pub fn has_pending_besides(&self, own: Option<LaneId>) -> bool {
-        self.lane_ids()
+        self.public_lanes()
             .any(|lane| Some(lane) != own && self.has_pending(lane))
     }
 
@@ -72,6 +72,26 @@ impl Pool {
         }
     }
 
+    /// What is freed on a private lane stays where it is mapped, for that lane alone: no
+    /// context-wide fence settles it, and no plan moves it.
+    pub fn set_private(&mut self, lane: LaneId, private: bool) {
+        self.lanes[lane.index()].private = private;
+    }
+
+    /// Makes what private lanes keep pending on `heir` instead.
+    pub fn give_up_private(&mut self, heir: LaneId) {
+        for lane in self.lane_ids() {
+            if self.lanes[lane.index()].private {
+                // It has been in use until now, however long ago it was freed.
+                let mark = self.mark(lane);
+                self.free
+                    .of(Some(lane), 0)
+                    .for_each(|span| self.space.touch(span, self.now));
+                self.adopt(lane, mark, heir);
+            }
+        }
+    }
+
     /// Takes a mark for a fence on every context that can reach the pool.
     pub fn mark_all(&mut self) -> Mark {
         self.lane_ids().for_each(|lane| self.flush_lane(lane));
@@ -84,7 +104,9 @@ impl Pool {
 
     /// The context-wide fence for `mark` has completed: addresses freed before it may be unmapped.
     pub fn settle_all(&mut self, mark: Mark) {
-        self.lane_ids().for_each(|lane| self.settle(lane, mark));
+        for lane in self.public_lanes().collect::<Vec<_>>() {
+            self.settle(lane, mark);
+        }
         self.fenced = self.fenced.max(mark);
     }
 

@@ -59,6 +59,7 @@ struct Lane {
     generation: Mark,
     /// What was freed on it since its last mark, less what it has allocated since.
     unmarked_bytes: u64,
+    private: bool,
 }
 
 impl Lane {
@@ -117,6 +118,7 @@ impl Pool {
                 recent: Default::default(),
                 generation: self.now,
                 unmarked_bytes: 0,
+                private: false,
             });
             self.free.add_lane();
             LaneId(self.lanes.len() as u32 - 1)
@@ -125,9 +127,9 @@ impl Pool {
         id
     }
 
-    /// Removes a lane, unless something is pending on it. Says whether it did.
+    /// Removes a lane, unless it is private or something is pending on it. Says whether it did.
     pub fn remove_lane(&mut self, lane: LaneId) -> bool {
-        let empty = !self.has_pending(lane);
+        let empty = !self.has_pending(lane) && !self.lanes[lane.index()].private;
         if empty {
             self.spare_lanes.push(lane);
         }
@@ -158,7 +160,7 @@ impl Pool {
     #[inline]
     pub fn free(&mut self, offset: u64, lane: Option<LaneId>) -> Option<Block> {
         let block = self.live.remove(offset)?;
-        self.usage.remove(block.bytes, block.ordered);
+        self.usage.uncount(block.bytes, block.ordered);
         let span = Span::new(offset, zone::round(block.bytes));
         let zone = Zone::for_size(span.bytes);
         if !block.ordered {
@@ -188,7 +190,7 @@ impl Pool {
             bytes: request.bytes,
             ordered,
         });
-        self.usage.add(request.bytes, ordered);
+        self.usage.count(request.bytes, ordered);
     }
 
     /// Best fit among the free ranges that `lane` may use.
@@ -237,6 +239,12 @@ impl Pool {
 
     fn lane_ids(&self) -> impl Iterator<Item = LaneId> + use<> {
         (0..self.lanes.len() as u32).map(LaneId)
+    }
+
+    /// The lanes that a context-wide fence settles.
+    fn public_lanes(&self) -> impl Iterator<Item = LaneId> {
+        self.lane_ids()
+            .filter(|lane| !self.lanes[lane.index()].private)
     }
 
     fn owner(&self, lane: Option<LaneId>) -> Owner {

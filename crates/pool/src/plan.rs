@@ -104,7 +104,10 @@ impl Pool {
         if let Some(lane) = request.lane {
             self.flush_lane(lane);
         }
-        let runs = Zone::BOTH.map(|zone| self.free.runs(zone, request.lane));
+        let movable_by = request
+            .lane
+            .filter(|lane| !self.lanes[lane.index()].private);
+        let runs = Zone::BOTH.map(|zone| self.free.runs(zone, movable_by));
         let site = self
             .site(bytes, zone, &runs[zone as usize])
             .ok_or(NoPlan::NoAddresses)?;

@@ -27,6 +27,25 @@ pub struct Usage {
     pub peak_reserved_bytes: u64,
 }
 
+impl std::ops::Add for Usage {
+    type Output = Self;
+
+    /// The sum of two peaks is only a bound on the peak of the sum.
+    fn add(self, other: Self) -> Self {
+        Self {
+            live_bytes: self.live_bytes + other.live_bytes,
+            held_bytes: self.held_bytes + other.held_bytes,
+            forwarded_bytes: self.forwarded_bytes + other.forwarded_bytes,
+            peak_live_bytes: self.peak_live_bytes + other.peak_live_bytes,
+            peak_held_bytes: self.peak_held_bytes + other.peak_held_bytes,
+            allocations: self.allocations + other.allocations,
+            ordered_bytes: self.ordered_bytes + other.ordered_bytes,
+            peak_ordered_bytes: self.peak_ordered_bytes + other.peak_ordered_bytes,
+            peak_reserved_bytes: self.peak_reserved_bytes + other.peak_reserved_bytes,
+        }
+    }
+}
+
 impl Usage {
     /// What is held for requests on lanes: everything but the other live blocks.
     pub fn reserved_bytes(&self) -> u64 {
@@ -34,7 +53,7 @@ impl Usage {
     }
 
     #[inline]
-    pub(crate) fn add(&mut self, bytes: u64, ordered: bool) {
+    pub(crate) fn count(&mut self, bytes: u64, ordered: bool) {
         self.live_bytes += bytes;
         self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
         self.allocations += 1;
@@ -45,7 +64,7 @@ impl Usage {
     }
 
     #[inline]
-    pub(crate) fn remove(&mut self, bytes: u64, ordered: bool) {
+    pub(crate) fn uncount(&mut self, bytes: u64, ordered: bool) {
         self.live_bytes -= bytes;
         if ordered {
             self.ordered_bytes -= bytes;
@@ -102,14 +121,14 @@ impl Pool {
     /// Counts memory that the driver serves itself, so that the peaks are those of the sum.
     pub fn add_forwarded(&mut self, bytes: u64) {
         self.usage.forwarded_bytes += bytes;
-        self.usage.add(bytes, false);
+        self.usage.count(bytes, false);
         self.note_held();
     }
 
     /// Undoes [`Self::add_forwarded`].
     pub fn remove_forwarded(&mut self, bytes: u64) {
         self.usage.forwarded_bytes -= bytes;
-        self.usage.remove(bytes, false);
+        self.usage.uncount(bytes, false);
         self.note_held();
     }
 

@@ -2,19 +2,18 @@
 
 #![allow(non_camel_case_types)]
 
-use std::cell::RefCell;
-use std::ffi::{CString, c_char, c_int, c_void};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ffi::{c_char, c_int, c_void};
 
+use ebbtide_cuda::Stream;
 use ebbtide_cuda::sys::{self, CUresult};
-use ebbtide_cuda::{LoadError, Stream};
 use ebbtide_manager::{Error, TRIM_PATIENCE, process};
-use ebbtide_settings::{Bytes, PoolMode};
+use ebbtide_settings::{Bytes, PoolMode, Size};
 
 use crate::alloc;
 use crate::direct::Entry;
 use crate::hooks::Call;
-use crate::state::{self, State};
+use crate::state::State;
+use crate::status::{self, Failed, card_or_all, entry, fail, one_card};
 
 /// `EBBTIDE_OK`, or why a call failed. Later versions may add codes.
 pub type ebbtide_status = i32;
@@ -33,6 +32,9 @@ pub const EBBTIDE_DRIVER_ERROR: ebbtide_status = 4;
 pub const EBBTIDE_UNAVAILABLE: ebbtide_status = 5;
 /// A bug in ebbtide.
 pub const EBBTIDE_INTERNAL_ERROR: ebbtide_status = 6;
+
+/// A limit that binds nothing.
+pub const EBBTIDE_NO_LIMIT: u64 = u64::MAX;
 
 /// One card's account. Later versions only append fields.
 #[repr(C)]
@@ -55,52 +57,12 @@ pub struct ebbtide_stats {
     pub peak_held_bytes: u64,
     /// Calls made to create, map, give access to, unmap or release pages.
     pub driver_calls: u64,
-}
-
-thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
-
-/// A failure whose message is already the thread's last error.
-struct Failed(ebbtide_status);
-
-#[cold]
-fn fail(status: ebbtide_status, message: impl ToString) -> Failed {
-    // Once the thread's storage is gone, the status alone must do.
-    let _ = LAST_ERROR
-        .try_with(|last| last.replace(CString::new(message.to_string()).unwrap_or_default()));
-    Failed(status)
-}
-
-impl From<LoadError> for Failed {
-    fn from(error: LoadError) -> Self {
-        fail(EBBTIDE_NO_DRIVER, error)
-    }
-}
-
-impl From<Error> for Failed {
-    #[cold]
-    fn from(error: Error) -> Self {
-        let status = match error {
-            Error::OutOfMemory(_) => EBBTIDE_OUT_OF_MEMORY,
-            Error::Foreign(_) | Error::NotLive(_) | Error::NoSuchCard { .. } => {
-                EBBTIDE_INVALID_ARGUMENT
-            }
-            Error::NoContext | Error::Driver(_) => EBBTIDE_DRIVER_ERROR,
-            Error::Capturing | Error::Unsupported(_) | Error::Stopped => EBBTIDE_UNAVAILABLE,
-        };
-        fail(status, error)
-    }
-}
-
-#[inline]
-fn entry(body: impl FnOnce(&'static State) -> Result<(), Failed>) -> ebbtide_status {
-    let outcome = catch_unwind(AssertUnwindSafe(|| body(state::get()?)));
-    let outcome = outcome.unwrap_or_else(|_| {
-        Err(fail(
-            EBBTIDE_INTERNAL_ERROR,
-            "a bug in ebbtide: see standard error",
-        ))
-    });
-    outcome.map_or_else(|Failed(status)| status, |()| EBBTIDE_OK)
+    /// Live in host memory, and part of no figure above.
+    pub spilled_bytes: u64,
+    /// What the driver has taken for the process beyond `held_bytes`, as last measured.
+    pub context_bytes: u64,
+    /// The most that held and context may be together, or `EBBTIDE_NO_LIMIT`.
+    pub limit_bytes: u64,
 }
 
 fn checked(state: &State, call: &'static str, result: CUresult) -> Result<(), Failed> {
@@ -271,16 +233,8 @@ pub unsafe extern "C" fn ebbtide_get_stats(
                 "ebbtide_get_stats: `stats` is NULL",
             ));
         }
-        let card = usize::try_from(card).map_err(|_| {
-            fail(
-                EBBTIDE_INVALID_ARGUMENT,
-                format_args!("there is no GPU {card}"),
-            )
-        })?;
-        if process::is_running() {
-            state.engine.driver().init().map_err(Error::from)?;
-        }
-        let found = state.engine.stats(card)?;
+        state.start_driver()?;
+        let found = state.engine.stats(one_card(card)?)?;
         let found = ebbtide_stats {
             live_bytes: found.live_bytes,
             pending_bytes: found.pending_bytes,
@@ -291,6 +245,9 @@ pub unsafe extern "C" fn ebbtide_get_stats(
             peak_live_bytes: found.peak_live_bytes,
             peak_held_bytes: found.peak_held_bytes,
             driver_calls: found.driver_calls,
+            spilled_bytes: found.spilled_bytes,
+            context_bytes: found.context_bytes,
+            limit_bytes: found.limit_bytes,
         };
         // SAFETY: the caller's promise, and no more is copied than either side has.
         unsafe {
@@ -304,11 +261,42 @@ pub unsafe extern "C" fn ebbtide_get_stats(
     })
 }
 
+/// Sets the most that the process may have on a card, its context included. A `card` of -1 is every
+/// card, and `EBBTIDE_NO_LIMIT` lifts the limit. Live memory past it stays, and free pages go back.
+///
+/// For a temporary limit, read `limit_bytes` first, and set it again afterwards.
+#[unsafe(no_mangle)]
+pub extern "C" fn ebbtide_set_limit(card: c_int, bytes: u64) -> ebbtide_status {
+    entry(|state| {
+        let card = card_or_all(card)?;
+        card.map_or(Ok(()), |_| state.start_driver())?;
+        Ok(state.engine.set_limit(
+            card,
+            (bytes != EBBTIDE_NO_LIMIT).then(|| Size::from(Bytes(bytes))),
+        )?)
+    })
+}
+
+/// Sets `*fits` to 1 if a block of `bytes` would fit on a card now, within the limit and counting
+/// the pool's free pages, and else to 0. It reserves nothing.
+///
+/// # Safety
+/// `fits` must be NULL or writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbtide_fits(card: c_int, bytes: u64, fits: *mut c_int) -> ebbtide_status {
+    entry(|state| {
+        // SAFETY: the caller's promise.
+        let fits = unsafe { fits.as_mut() }
+            .ok_or_else(|| fail(EBBTIDE_INVALID_ARGUMENT, "ebbtide_fits: `fits` is NULL"))?;
+        state.start_driver()?;
+        *fits = (bytes <= state.engine.available(one_card(card)?)?).into();
+        Ok(())
+    })
+}
+
 /// The message of the calling thread's last failed call, or "" if none has failed. Never NULL. It
 /// stays valid until that thread's next failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn ebbtide_last_error() -> *const c_char {
-    LAST_ERROR
-        .try_with(|last| last.borrow().as_ptr())
-        .unwrap_or(c"".as_ptr())
+    status::last_error()
 }

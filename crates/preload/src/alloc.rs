@@ -6,12 +6,16 @@ use std::sync::Once;
 use ebbtide_cuda::Stream;
 use ebbtide_cuda::sys::{self, CUdeviceptr, CUmemoryPool, CUresult};
 use ebbtide_manager::Error;
+use ebbtide_manager::process::say;
 use ebbtide_settings::PoolMode;
 
 use crate::direct::Entry;
 use crate::hooks::Call;
 use crate::room;
-use crate::state::{State, say};
+use crate::state::State;
+
+/// The driver's pools grow in steps of this size, so a request may take that much more.
+const DRIVER_POOL_STEP: u64 = 32 << 20;
 
 /// # Safety
 /// `out` must be the call's output, here and below.
@@ -26,7 +30,8 @@ pub unsafe fn on_stream(
     if state.default_pools.ever_replaced() {
         let card = state.engine.card_of(stream).ok();
         if card.is_none_or(|card| state.default_pools.is_replaced(card)) {
-            return room::forward(call, bytes as u64, || card);
+            // SAFETY: the caller's promise.
+            return unsafe { forward_ordered(call, out, bytes as u64, card, stream) };
         }
     }
     // SAFETY: the caller's promise.
@@ -44,9 +49,8 @@ pub unsafe fn from_pool(
     match call.state.default_pools.card_of(&call.state.engine, pool) {
         // SAFETY: the caller's promise.
         Some(card) => unsafe { ordered(call, out, bytes as u64, Some(card), stream) },
-        None => room::forward(call, bytes as u64, || {
-            call.state.engine.card_of(stream).ok()
-        }),
+        // SAFETY: the caller's promise.
+        None => unsafe { forward_ordered(call, out, bytes as u64, None, stream) },
     }
 }
 
@@ -84,20 +88,23 @@ pub unsafe fn forward_ordered(
 ) -> CUresult {
     let engine = &call.state.engine;
     let card = engine.card_of(stream).ok().map(|home| card.unwrap_or(home));
-    let result = room::forward(call, bytes, || card);
-    if let Some(card) = card.filter(|_| result == sys::CUDA_SUCCESS && bytes > 0) {
-        // SAFETY: the driver has just written through it.
-        call.state.direct.insert(
-            engine,
-            unsafe { *out },
-            Entry::Forwarded {
-                card,
-                bytes,
-                context: None,
-            },
-        );
-    }
-    result
+    room::counted(
+        call,
+        bytes.saturating_add(DRIVER_POOL_STEP * u64::from(bytes > 0)),
+        card,
+        |card| {
+            // SAFETY: the driver has just written through it.
+            call.state.direct.insert(
+                engine,
+                unsafe { *out },
+                Entry::Forwarded {
+                    card,
+                    bytes,
+                    context: None,
+                },
+            );
+        },
+    )
 }
 
 pub unsafe fn plain(
@@ -124,6 +131,9 @@ pub unsafe fn plain(
     forward_plain(call, bytes, || (unsafe { *out }, bytes))
 }
 
+/// The most that the driver pads a row by.
+const PITCH_UNIT: usize = 511;
+
 /// The pitch is the driver's to choose, so this is never pooled.
 pub unsafe fn pitched(
     call: &Call<impl Fn() -> CUresult>,
@@ -133,32 +143,32 @@ pub unsafe fn pitched(
     height: usize,
 ) -> CUresult {
     // SAFETY: both are read only after the driver has written through them.
-    forward_plain(call, width.saturating_mul(height) as u64, || unsafe {
-        (*out, (*pitch * height) as u64)
-    })
+    forward_plain(
+        call,
+        width.saturating_add(PITCH_UNIT).saturating_mul(height) as u64,
+        || unsafe { (*out, (*pitch * height) as u64) },
+    )
 }
 
 fn forward_plain(
     call: &Call<impl Fn() -> CUresult>,
     asked_bytes: u64,
-    outcome: impl FnOnce() -> (u64, u64),
+    outcome: impl Fn() -> (u64, u64),
 ) -> CUresult {
     let engine = &call.state.engine;
     let current = engine.current().ok();
-    let result = room::forward(call, asked_bytes, || Some(current?.1));
-    if let Some((context, card)) = current.filter(|_| result == sys::CUDA_SUCCESS) {
-        let (address, bytes) = outcome();
+    room::counted(call, asked_bytes, current.map(|(_, card)| card), |card| {
+        let ((address, bytes), context) = (outcome(), current.map(|(context, _)| context));
         call.state.direct.insert(
             engine,
             address,
             Entry::Forwarded {
                 card,
                 bytes,
-                context: Some(context),
+                context,
             },
         );
-    }
-    result
+    })
 }
 
 /// Frees a pooled block of either kind in `stream`'s order.

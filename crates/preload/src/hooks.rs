@@ -15,7 +15,7 @@ use ebbtide_manager::process;
 
 use crate::resolve::{self, Real};
 use crate::state::{self, State};
-use crate::{alloc, lifecycle, pools, queries, room};
+use crate::{alloc, lifecycle, pages, pools, queries, room};
 
 /// An argument that is only passed on.
 type Ptr = *mut c_void;
@@ -135,6 +135,12 @@ hooks! { |call|
     cuMemAllocPitch_v2(out: *mut CUdeviceptr, pitch: *mut usize, width: usize, height: usize, element: c_uint) => alloc::pitched(&call, out, pitch, width, height);
     cuMemFree_v2(address: CUdeviceptr) => alloc::free(&call, address);
 
+    cuMemCreate(out: *mut u64, bytes: usize, properties: *const CUmemAllocationProp, flags: u64) => pages::create(&call, out, bytes, properties);
+    cuMemRetainAllocationHandle(out: *mut u64, address: u64) => pages::retain(&call, out, address);
+    cuMemRelease(handle: u64) => pages::release(&call, handle);
+    cuMemMap(address: CUdeviceptr, bytes: usize, offset: usize, handle: u64, flags: u64) => pages::map(&call, address, handle);
+    cuMemUnmap(address: CUdeviceptr, bytes: usize) => pages::unmap(&call, address, bytes);
+
     cuDeviceSetMemPool(device: CUdevice, pool: CUmemoryPool) => pools::choose(&call, CUmemLocation::device(device), pool);
     cuMemSetMemPool(location: *const CUmemLocation, kind: c_int, pool: CUmemoryPool) => pools::choose_for(&call, location, kind, pool);
     cuMemPoolDestroy(pool: CUmemoryPool) => pools::destroy(&call, pool);
@@ -144,6 +150,7 @@ hooks! { |call|
     cuMemPoolSetAccess(pool: CUmemoryPool, list: *const CUmemAccessDesc, count: usize) => pools::set_access(&call, pool, list, count);
     cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint) => pools::enable_peer(&call, peer);
 
+    cuMemGetInfo_v2(free: *mut usize, total: *mut usize) => queries::free_memory(&call, free, total);
     cuMemGetAddressRange_v2(base: *mut CUdeviceptr, bytes: *mut usize, address: CUdeviceptr) => queries::address_range(&call, base, bytes, address);
     cuPointerGetAttribute(value: Ptr, attribute: c_int, address: CUdeviceptr) => queries::attributes(&call, 1, &attribute, &value, address);
     cuPointerGetAttributes(count: c_uint, attributes: *const c_int, values: *const Ptr, address: CUdeviceptr) => queries::attributes(&call, count, attributes, values, address);
@@ -176,7 +183,6 @@ hooks! { |call|
     cuGreenCtxDestroy(green: Ptr) => lifecycle::destroy_green_context(&call, green);
 
     // These take memory unseen, and can fail for want of what we cache.
-    cuMemCreate(out: Ptr, bytes: usize, properties: *const CUmemAllocationProp, flags: u64) => room::for_page(&call, bytes, properties);
     cuArrayCreate_v2(out: Ptr, shape: Ptr) => room::unseen(&call);
     cuArray3DCreate_v2(out: Ptr, shape: Ptr) => room::unseen(&call);
     cuMipmappedArrayCreate(out: Ptr, shape: Ptr, levels: c_uint) => room::unseen(&call);

@@ -6,12 +6,16 @@ compile_error!("libebbtide.so supports Linux on x86-64 only");
 
 mod abi;
 mod alloc;
+mod bridge;
 mod direct;
 mod hooks;
 mod jax;
+mod keeper;
 mod lifecycle;
+mod pages;
 mod pools;
 mod queries;
 mod resolve;
 mod room;
 mod state;
+mod status;

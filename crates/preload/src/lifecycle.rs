@@ -10,7 +10,7 @@ use ebbtide_manager::{Engine, process};
 use parking_lot::{Mutex, RwLock};
 
 use crate::hooks::Call;
-use crate::room;
+use crate::{keeper, room};
 
 #[derive(Default)]
 pub struct Lifecycle {
@@ -92,7 +92,10 @@ pub unsafe fn create_context(
 ) -> CUresult {
     let create = || {
         let _handles = call.state.lifecycle.handles.read_recursive();
-        let result = call.forward();
+        let result = call
+            .state
+            .engine
+            .weigh_context(device as usize, || call.forward());
         if result == sys::CUDA_SUCCESS && process::is_running() {
             // SAFETY: the driver has just put a context there.
             call.state
@@ -101,7 +104,11 @@ pub unsafe fn create_context(
         }
         result
     };
-    room::forward(&call.with(create), 0, || usize::try_from(device).ok())
+    let result = room::forward(&call.with(create), 0, || usize::try_from(device).ok());
+    if result == sys::CUDA_SUCCESS {
+        keeper::note_context();
+    }
+    result
 }
 
 /// Forwards a call that may end `context`, and does if it succeeds and `has_ended` then says so.

@@ -1,12 +1,13 @@
-//! Questions about a pooled address. The driver would answer for the page, or for the whole range.
+//! Questions whose answers the pool or the limit changes. For a pooled address, the driver would
+//! answer for the page, or for the whole range.
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::sync::Once;
 
 use ebbtide_cuda::sys::{self, CUdeviceptr, CUresult};
+use ebbtide_manager::process::say;
 
 use crate::hooks::Call;
-use crate::state::say;
 
 /// # Safety
 /// The arguments must be those of the call, here and below.
@@ -72,6 +73,30 @@ pub unsafe fn attributes(
         if let Some(answer) = answer.filter(|_| !value.is_null()) {
             // SAFETY: each of these attributes is 64 bits wide.
             unsafe { value.cast::<u64>().write_unaligned(answer) };
+        }
+    }
+    result
+}
+
+/// Answers within the limit. Caches do not count as free, since programs add those themselves.
+pub unsafe fn free_memory(
+    call: &Call<impl Fn() -> CUresult>,
+    free: *mut usize,
+    total: *mut usize,
+) -> CUresult {
+    let (result, engine) = (call.forward(), &call.state.engine);
+    if result == sys::CUDA_SUCCESS
+        && engine.may_be_limited()
+        && let Some((room, limit)) = engine
+            .current()
+            .ok()
+            .and_then(|(_, card)| engine.under_limit(card))
+    {
+        for (figure, bound) in [(free, room), (total, limit)] {
+            // SAFETY: each output is null, or the driver has just written through it.
+            unsafe { figure.as_mut() }
+                .into_iter()
+                .for_each(|figure| *figure = (*figure).min(bound as usize));
         }
     }
     result

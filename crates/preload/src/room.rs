@@ -1,6 +1,7 @@
-//! The ladder for calls that go to the driver: when it refuses, give back what we cache, and ask again.
+//! The ladder for calls that go to the driver: when it or the limit refuses, give back what we cache, and ask again.
 
-use ebbtide_cuda::sys::{self, CUmemAllocationProp, CUresult};
+use ebbtide_cuda::sys::{self, CUresult};
+use ebbtide_manager::process;
 
 use crate::hooks::Call;
 
@@ -31,15 +32,32 @@ pub fn unseen(call: &Call<impl Fn() -> CUresult>) -> CUresult {
     })
 }
 
-/// # Safety
-/// The arguments must be those of the call.
-pub unsafe fn for_page(
+/// Forwards a request for `bytes` on `card`, if the limit admits it, and has `count` note it.
+pub fn counted(
     call: &Call<impl Fn() -> CUresult>,
-    bytes: usize,
-    properties: *const CUmemAllocationProp,
+    bytes: u64,
+    card: Option<usize>,
+    count: impl Fn(usize),
 ) -> CUresult {
-    forward(call, bytes as u64, || {
-        // SAFETY: the driver has read the properties by the time that it runs out of memory.
-        unsafe { properties.as_ref() }?.location.card()
-    })
+    let engine = &call.state.engine;
+    let Some(card) = card.filter(|_| bytes > 0 && process::is_running()) else {
+        return call.forward();
+    };
+    let attempt = || {
+        // A card that we cannot open is the driver's to complain of.
+        let promise = engine
+            .may_be_limited()
+            .then(|| engine.promise(card, bytes).ok())
+            .flatten();
+        let result = if let Some(None) = promise {
+            sys::CUDA_ERROR_OUT_OF_MEMORY
+        } else {
+            call.forward()
+        };
+        if result == sys::CUDA_SUCCESS {
+            count(card);
+        }
+        result
+    };
+    forward(&call.with(attempt), bytes, || Some(card))
 }

@@ -1,17 +1,19 @@
 //! The process's state, built at its first use of CUDA.
 
-use std::fmt::Display;
-use std::io::Write;
+use std::ffi::OsString;
 use std::sync::{Arc, OnceLock};
 
 use ebbtide_cuda::{Driver, LoadError};
-use ebbtide_manager::{Engine, Options, Sight};
+use ebbtide_manager::process::{self, say};
+use ebbtide_manager::{Engine, Error, Options, Sight};
 use ebbtide_settings::{PoolMode, Settings};
+use parking_lot::Mutex;
 
 use crate::direct::Direct;
 use crate::lifecycle::Lifecycle;
+use crate::pages::Pages;
 use crate::pools::DefaultPools;
-use crate::resolve;
+use crate::{keeper, resolve};
 
 pub struct State {
     pub engine: Arc<Engine>,
@@ -22,6 +24,8 @@ pub struct State {
     pub direct: Direct,
     pub default_pools: DefaultPools,
     pub lifecycle: Lifecycle,
+    pub pages: Pages,
+    settings: Settings,
 }
 
 static STATE: OnceLock<State> = OnceLock::new();
@@ -39,13 +43,20 @@ fn build() -> Result<&'static State, LoadError> {
     let driver: &'static Driver = Box::leak(Box::new(unsafe {
         Driver::load_with(resolve::real_dlsym())
     }?));
-    let (settings, errors) = Settings::from_env();
-    let hooked = !settings.disabled && resolve::is_interposed();
-    let options = Options {
-        sight: if hooked { Sight::Hooked } else { Sight::Blind },
-        keep: hooked.then_some(settings.keep),
-        limit_bytes: None,
-        rdma: settings.pool == PoolMode::All,
+    let (settings, errors) = read_settings();
+    let hooked = is_hooked(&settings);
+    let sight = if hooked { Sight::Hooked } else { Sight::Blind };
+    let options = if settings.disabled {
+        Options::new(sight)
+    } else {
+        Options {
+            keep: hooked.then_some(settings.keep),
+            limit: settings.limit,
+            spill: settings.spill,
+            empty_caches: keeper::empty_caches,
+            rdma: settings.pool == PoolMode::All,
+            ..Options::new(sight)
+        }
     };
     let state = State {
         engine: Engine::new(driver, options),
@@ -58,6 +69,8 @@ fn build() -> Result<&'static State, LoadError> {
         direct: Direct::default(),
         default_pools: DefaultPools::default(),
         lifecycle: Lifecycle::default(),
+        pages: Pages::default(),
+        settings: settings.clone(),
     };
     Ok(STATE.get_or_init(|| {
         if !settings.disabled {
@@ -74,7 +87,49 @@ fn build() -> Result<&'static State, LoadError> {
     }))
 }
 
-/// Writes one line to standard error, in one piece. The program may have closed it.
-pub fn say(message: impl Display) {
-    let _ = std::io::stderr().write_all(format!("ebbtide: {message}\n").as_bytes());
+/// The state, unless that would mean loading the driver.
+pub fn built() -> Option<&'static State> {
+    STATE.get()
+}
+
+impl State {
+    /// For calls that a program may make before any other use of CUDA. It makes no context.
+    pub fn start_driver(&self) -> Result<(), Error> {
+        if process::is_running() {
+            self.engine.driver().init()?;
+        }
+        Ok(())
+    }
+}
+
+/// Variables that `ebbtide.install()` has set for this process alone. The last of a name counts.
+static OVERRIDES: Mutex<Vec<(String, String)>> = Mutex::new(Vec::new());
+
+/// Says whether it was in time.
+pub fn configure(variable: String, value: String) -> bool {
+    built()
+        .is_none()
+        .then(|| OVERRIDES.lock().push((variable, value)))
+        .is_some()
+}
+
+fn read_settings() -> (Settings, Vec<ebbtide_settings::Error>) {
+    let overrides = OVERRIDES.lock().clone();
+    Settings::from_lookup(|name| {
+        let overridden = overrides.iter().rfind(|(variable, _)| variable == name);
+        overridden
+            .map(|(_, value)| OsString::from(value))
+            .or_else(|| std::env::var_os(name))
+    })
+}
+
+fn is_hooked(settings: &Settings) -> bool {
+    !settings.disabled && resolve::is_interposed()
+}
+
+/// The settings that are, or would now be, in use, and whether the hooks act.
+pub fn settings() -> (Settings, bool) {
+    let settings = built().map_or_else(|| read_settings().0, |state| state.settings.clone());
+    let hooked = is_hooked(&settings);
+    (settings, hooked)
 }

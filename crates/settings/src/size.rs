@@ -39,6 +39,13 @@ enum Amount {
     Millionths(u64),
 }
 
+impl From<Bytes> for Size {
+    /// Anything past [`Size::MAX_BYTES`] becomes that.
+    fn from(Bytes(bytes): Bytes) -> Self {
+        Self(Amount::Bytes(bytes.min(Self::MAX_BYTES)))
+    }
+}
+
 impl Size {
     /// The largest size, 1 PiB: above any card, and low enough that sums and rounding cannot overflow.
     pub const MAX_BYTES: u64 = 1 << 50;

@@ -27,7 +27,7 @@ fn values_make_the_round_trip() {
 fn zeroed_clears_memory_that_was_used_before() {
     let _card = Card::new();
     // The limit leaves no other memory to give.
-    let manager = Manager::builder(0).limit(2 << 20).build().unwrap();
+    let manager = Manager::builder(0).capacity(2 << 20).build().unwrap();
     let stream = manager.stream().unwrap();
     drop(stream.upload(&vec![u8::MAX; 2 * MEBIBYTE]).unwrap());
     let zeros = stream.zeroed::<u64>(MEBIBYTE / 4).unwrap();

@@ -34,7 +34,7 @@ fn a_full_card_gives_the_figures() {
 #[test]
 fn a_limit_binds_and_is_named() {
     let card = Card::new();
-    let manager = Manager::builder(0).limit(64 << 20).build().unwrap();
+    let manager = Manager::builder(0).capacity(64 << 20).build().unwrap();
     let stream = manager.stream().unwrap();
     let all = stream.alloc::<u8>(64 * MEBIBYTE).unwrap();
     assert_fails!(stream.alloc::<u8>(1), OutOfMemory, "a limit of 64");
@@ -47,7 +47,7 @@ fn a_limit_binds_and_is_named() {
 #[test]
 fn a_limit_of_nothing_allows_only_empty_buffers() {
     let _card = Card::new();
-    let manager = Manager::builder(0).limit(0).build().unwrap();
+    let manager = Manager::builder(0).capacity(0).build().unwrap();
     let stream = manager.stream().unwrap();
     assert_fails!(stream.alloc::<u8>(1), OutOfMemory, "a limit of 0");
     assert!(stream.alloc::<u8>(0).is_ok());

@@ -89,7 +89,7 @@ fn data_trims_and_errors_pass_through_the_preload() {
 #[test]
 fn a_manager_with_a_limit_keeps_it() {
     in_child(run, || {
-        let limited = Manager::builder(0).limit(64 << 20).build().unwrap();
+        let limited = Manager::builder(0).capacity(64 << 20).build().unwrap();
         let shared = Manager::new(0).unwrap().stream().unwrap();
         let _beside = shared.alloc::<u8>(128 * MEBIBYTE).unwrap();
         let stream = limited.stream().unwrap();

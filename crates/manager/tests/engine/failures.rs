@@ -127,7 +127,7 @@ impl Run<'_> {
     /// Only the call that meets the failure may fail. It changes nothing, so it can be made again.
     #[track_caller]
     fn attempt<T>(&mut self, call: impl Fn() -> Result<T, Error>) -> T {
-        let live_bytes = self.rig.engine.usage(SMALL_CARD).live_bytes;
+        let live_bytes = self.rig.usage().live_bytes;
         let armed = self.countdown.is_some();
         let error = match self.exposed(&call) {
             Ok(value) => return value,
@@ -178,7 +178,7 @@ impl Run<'_> {
         for block in &self.live {
             block.assert_intact(Stream::LEGACY);
         }
-        let usage = self.rig.engine.usage(SMALL_CARD);
+        let usage = self.rig.usage();
         let live_bytes: u64 = self.live.iter().map(|block| block.bytes).sum();
         assert_eq!(usage.live_bytes, live_bytes);
         // After a failure the driver may still have a page that it would not take back.

@@ -159,7 +159,7 @@ impl<'r> Program<'r> {
         for (block, _) in &self.live {
             block.assert_intact(Stream::LEGACY);
         }
-        let usage = self.rig.engine.usage(self.rig.card);
+        let usage = self.rig.usage();
         assert_eq!(usage.live_bytes, self.live_bytes());
         assert_eq!(usage.held_bytes, self.rig.taken_bytes());
     }

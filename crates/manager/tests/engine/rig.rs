@@ -31,6 +31,11 @@ pub struct Rig {
 }
 
 impl Rig {
+    /// The figures that take no driver call to read.
+    pub fn usage(&self) -> ebbtide_manager::Usage {
+        self.engine.usage(self.card)
+    }
+
     pub fn new(sight: Sight, card: usize, limit_bytes: Option<u64>) -> Self {
         let _alone = ebbtide_testkit::lock();
         let context = driver().retain_primary(card as i32).unwrap();
@@ -42,10 +47,8 @@ impl Rig {
             "another test failed first, and left memory on the card"
         );
         let options = Options {
-            rdma: false,
-            sight,
-            keep: None,
-            limit_bytes,
+            capacity_bytes: limit_bytes,
+            ..Options::new(sight)
         };
         let engine = Engine::new(driver(), options);
         if sight == Sight::Hooked {

@@ -1,0 +1,105 @@
+//! How much host memory the process can still take without being killed for it.
+
+use std::fs;
+use std::path::Path;
+
+/// The least of what the machine has available and what each enclosing cgroup leaves.
+pub(crate) fn available_bytes() -> u64 {
+    available_under(Path::new("/"))
+}
+
+fn available_under(root: &Path) -> u64 {
+    let text = |path: &Path| fs::read_to_string(path).unwrap_or_default();
+    let field = |path: &Path, name: &str| {
+        text(path).lines().find_map(|line| {
+            line.strip_prefix(name)?
+                .split_whitespace()
+                .next()?
+                .parse::<u64>()
+                .ok()
+        })
+    };
+    let mut least = field(&root.join("proc/meminfo"), "MemAvailable:")
+        .map_or(u64::MAX, |kib| kib.saturating_mul(1024));
+
+    for line in text(&root.join("proc/self/cgroup")).lines() {
+        let (mount, group, [most, used, cache]) = match line.splitn(3, ':').collect::<Vec<_>>()[..]
+        {
+            [_, "", group] => (
+                "sys/fs/cgroup",
+                group,
+                ["memory.max", "memory.current", "inactive_file "],
+            ),
+            [_, controllers, group] if controllers.split(',').any(|name| name == "memory") => (
+                "sys/fs/cgroup/memory",
+                group,
+                [
+                    "memory.limit_in_bytes",
+                    "memory.usage_in_bytes",
+                    "total_inactive_file ",
+                ],
+            ),
+            _ => continue,
+        };
+        for group in Path::new(group.trim_start_matches('/')).ancestors() {
+            let folder = root.join(mount).join(group);
+            if let (Some(most), Some(used)) =
+                (field(&folder.join(most), ""), field(&folder.join(used), ""))
+            {
+                // The kernel drops idle file pages before it kills.
+                let cache = field(&folder.join("memory.stat"), cache).unwrap_or(0);
+                least = least.min(most.saturating_sub(used.saturating_sub(cache)));
+            }
+        }
+    }
+    least
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn available_with(files: &[(&str, &str)]) -> u64 {
+        let root = tempfile::tempdir().unwrap();
+        for (path, text) in [("proc/meminfo", "MemFree: 1 kB\nMemAvailable:   100 kB\n")]
+            .iter()
+            .chain(files)
+        {
+            let path = root.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        available_under(root.path())
+    }
+
+    #[test]
+    fn the_machine_bounds_a_process_with_no_cgroup() {
+        assert_eq!(available_with(&[]), 102_400);
+    }
+
+    #[test]
+    fn the_tightest_enclosing_cgroup_counts_less_its_idle_file_pages() {
+        let files = [
+            ("proc/self/cgroup", "0::/job/step\n"),
+            ("sys/fs/cgroup/job/step/memory.max", "max\n"),
+            ("sys/fs/cgroup/job/step/memory.current", "10\n"),
+            ("sys/fs/cgroup/job/memory.max", "5000\n"),
+            ("sys/fs/cgroup/job/memory.current", "3000\n"),
+            (
+                "sys/fs/cgroup/job/memory.stat",
+                "anon 7\ninactive_file 500\n",
+            ),
+        ];
+        assert_eq!(available_with(&files), 2500);
+    }
+
+    #[test]
+    fn a_first_version_cgroup_counts_where_a_container_mounts_it() {
+        let files = [
+            ("proc/self/cgroup", "5:cpu:/x\n4:memory:/docker/1\n"),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "900\n"),
+            ("sys/fs/cgroup/memory/memory.usage_in_bytes", "200\n"),
+        ];
+        assert_eq!(available_with(&files), 700);
+    }
+}

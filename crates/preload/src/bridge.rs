@@ -1,0 +1,241 @@
+//! The library's side of the private table that the Python extension calls.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::time::Duration;
+
+use ebbtide_bridge::{Block, Bridge, Effort, STATS, VERSION};
+use ebbtide_cuda::Stream;
+use ebbtide_manager::{Error, Loose, Rungs};
+use ebbtide_settings::{LIMIT_VARIABLE, MAX_DURATION, PoolMode};
+
+use crate::abi::{self, EBBTIDE_INVALID_ARGUMENT, EBBTIDE_OK};
+use crate::status::{card_or_all, entry, fail, one_card};
+use crate::{keeper, state};
+
+static BRIDGE: Bridge = Bridge {
+    last_error: abi::ebbtide_last_error,
+    configure,
+    settings,
+    card_count,
+    current_card,
+    stats,
+    trim,
+    available,
+    set_limit,
+    set_keeper: keeper::set,
+    wait_until_idle,
+    outside_captures,
+    ever_captured,
+    keep_private,
+    release_private,
+    allocate_plain,
+    allocate_loose,
+    free,
+};
+
+/// Not part of the C ABI.
+///
+/// # Safety
+/// `version` must be a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbtide_private_bridge(version: *const c_char) -> *const Bridge {
+    // SAFETY: the caller's promise.
+    if unsafe { text(version) }.as_deref() == Some(VERSION) {
+        &BRIDGE
+    } else {
+        std::ptr::null()
+    }
+}
+
+/// # Safety
+/// `raw` must be null or a C string.
+unsafe fn text(raw: *const c_char) -> Option<String> {
+    // SAFETY: the caller's promise.
+    let text = (!raw.is_null()).then(|| unsafe { CStr::from_ptr(raw) })?;
+    Some(text.to_string_lossy().into_owned())
+}
+
+fn patience(wait_s: f64) -> Duration {
+    Duration::try_from_secs_f64(wait_s.max(0.0)).map_or(MAX_DURATION, |wait| wait.min(MAX_DURATION))
+}
+
+fn rungs(effort: Effort) -> Rungs {
+    Rungs {
+        caches: false,
+        spill: effort == Effort::Spill,
+    }
+}
+
+unsafe extern "C" fn configure(variable: *const c_char, value: *const c_char) -> bool {
+    // SAFETY: the extension passes C strings.
+    let (variable, value) = unsafe { (text(variable), text(value)) };
+    state::configure(variable.unwrap_or_default(), value.unwrap_or_default())
+}
+
+extern "C" fn settings() -> ebbtide_bridge::Settings {
+    let (settings, hooked) = state::settings();
+    let pool = match settings.pool {
+        PoolMode::Auto => c"auto",
+        PoolMode::All => c"all",
+        PoolMode::None => c"none",
+    };
+    ebbtide_bridge::Settings {
+        hooked,
+        disabled: settings.disabled,
+        pool: pool.as_ptr(),
+        keep_s: settings.keep.as_secs_f64(),
+    }
+}
+
+extern "C" fn card_count(count: &mut usize) -> i32 {
+    entry(|state| {
+        state.start_driver()?;
+        *count = state.engine.driver().device_count().map_err(Error::from)?;
+        Ok(())
+    })
+}
+
+extern "C" fn current_card() -> i32 {
+    let mut card = -1;
+    entry(|state| {
+        state
+            .engine
+            .current()
+            .map(|(_, current)| card = current as i32)
+            .or(Ok(()))
+    });
+    card
+}
+
+extern "C" fn stats(card: i32, fields: &mut [u64; STATS.len()]) -> i32 {
+    const { assert!(size_of::<abi::ebbtide_stats>() == size_of::<[u64; STATS.len()]>()) };
+    // SAFETY: the array is as large as the structure, whose fields are all of its type.
+    unsafe { abi::ebbtide_get_stats(card, fields.as_mut_ptr().cast(), size_of_val(fields)) }
+}
+
+extern "C" fn trim(wait_s: f64, released_bytes: &mut u64) -> i32 {
+    entry(|state| {
+        Ok(state
+            .engine
+            .trim(None, patience(wait_s))
+            .map(|bytes| *released_bytes = bytes)?)
+    })
+}
+
+extern "C" fn available(card: i32, bytes: &mut u64) -> i32 {
+    entry(|state| {
+        state.start_driver()?;
+        *bytes = state.engine.available(one_card(card)?)?;
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn set_limit(card: i32, size: *const c_char) -> i32 {
+    // SAFETY: the extension passes null or a C string.
+    let text = unsafe { text(size) };
+    let size = match text.as_deref().map(str::parse).transpose() {
+        Ok(size) => size,
+        Err(error) => return fail(EBBTIDE_INVALID_ARGUMENT, error).0,
+    };
+    if card == -1 && state::configure(LIMIT_VARIABLE.into(), text.unwrap_or_default()) {
+        return EBBTIDE_OK;
+    }
+    entry(|state| {
+        let card = card_or_all(card)?;
+        card.map_or(Ok(()), |_| state.start_driver())?;
+        Ok(state.engine.set_limit(card, size)?)
+    })
+}
+
+extern "C" fn wait_until_idle(wait_s: f64) -> bool {
+    let mut idle = false;
+    entry(|state| {
+        Ok(state
+            .engine
+            .wait_until_idle(patience(wait_s))
+            .map(|done| idle = done)?)
+    });
+    idle
+}
+
+extern "C" fn outside_captures(action: extern "C" fn(*mut c_void), data: *mut c_void) {
+    entry(|state| {
+        state.engine.outside_captures(|| action(data));
+        Ok(())
+    });
+}
+
+extern "C" fn ever_captured() -> bool {
+    state::built().is_some_and(|state| state.engine.ever_captured())
+}
+
+unsafe extern "C" fn keep_private(stream: usize) -> i32 {
+    // SAFETY: the extension passes a live stream.
+    let stream = unsafe { Stream::from_raw(stream as _, Stream::LEGACY) };
+    entry(|state| Ok(state.engine.keep_private(stream)?))
+}
+
+extern "C" fn release_private() {
+    entry(|state| {
+        state.engine.release_private();
+        Ok(())
+    });
+}
+
+extern "C" fn allocate_plain(bytes: u64, effort: Effort, block: &mut Block) -> i32 {
+    entry(|state| {
+        let (address, _) = state
+            .engine
+            .allocate_unordered_with(bytes.max(1), rungs(effort))?;
+        *block = Block {
+            address,
+            card: state.engine.current()?.1,
+            lane: Loose::NO_LANE,
+        };
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn allocate_loose(
+    bytes: u64,
+    stream: usize,
+    effort: Effort,
+    block: &mut Block,
+) -> i32 {
+    // SAFETY: the extension passes a live stream.
+    let stream = unsafe { Stream::from_raw(stream as _, Stream::LEGACY) };
+    entry(|state| {
+        let rungs = (effort != Effort::Cached).then(|| rungs(effort));
+        let found = state.engine.allocate_loose(bytes.max(1), stream, rungs)?;
+        *block = found
+            .map(
+                |Loose {
+                     address,
+                     card,
+                     lane,
+                 }| Block {
+                    address,
+                    card,
+                    lane,
+                },
+            )
+            .unwrap_or_default();
+        Ok(())
+    })
+}
+
+extern "C" fn free(
+    &Block {
+        address,
+        card,
+        lane,
+    }: &Block,
+) {
+    entry(|state| {
+        Ok(state.engine.free_loose(Loose {
+            address,
+            card,
+            lane,
+        })?)
+    });
+}

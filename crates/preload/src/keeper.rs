@@ -1,0 +1,148 @@
+//! The thread that runs the Python package's keeper, which empties the frameworks' caches.
+//!
+//! A hook may be running under a framework's lock, so it never takes the GIL. It asks this thread,
+//! and waits with a deadline.
+
+use std::ffi::CStr;
+use std::thread::{self, ThreadId};
+use std::time::Duration;
+
+use ebbtide_bridge::{Keeper, SHORT, SHORT_INSIDE_TORCH, TICK};
+use ebbtide_manager::{LADDER_PATIENCE, process, tick_for};
+use parking_lot::{Condvar, Mutex};
+
+use crate::state;
+
+/// How long the keeper gets to take the GIL. If the asking thread holds it, this is wasted.
+const START_PATIENCE: Duration = Duration::from_secs(1);
+
+struct Desk {
+    keeper: Option<Keeper>,
+    has_context: bool,
+    spawned: bool,
+    thread: Option<ThreadId>,
+    calling: bool,
+    /// Requests are numbered. One call of the keeper answers all that were made before it began.
+    asked: u64,
+    taken: u64,
+    started: u64,
+    answered: u64,
+    /// How many of the threads that wait are inside PyTorch's allocator.
+    inside_torch: usize,
+}
+
+static DESK: Mutex<Desk> = Mutex::new(Desk {
+    keeper: None,
+    has_context: false,
+    spawned: false,
+    thread: None,
+    calling: false,
+    asked: 0,
+    taken: 0,
+    started: 0,
+    answered: 0,
+    inside_torch: 0,
+});
+static CHANGED: Condvar = Condvar::new();
+
+fn change(change: impl FnOnce(&mut Desk)) {
+    if process::is_fork() {
+        return;
+    }
+    let mut desk = DESK.lock();
+    change(&mut desk);
+    let due =
+        desk.keeper.is_some() && desk.has_context && !std::mem::replace(&mut desk.spawned, true);
+    drop(desk);
+    if due
+        && process::without_signals(|| {
+            thread::Builder::new()
+                .name("ebbtide-keeper".into())
+                .spawn(serve)
+        })
+        .is_err()
+    {
+        DESK.lock().spawned = false;
+    }
+}
+
+/// Taking the keeper away waits for a call that is under way.
+pub extern "C" fn set(keeper: Option<Keeper>) {
+    change(|desk| desk.keeper = keeper);
+    if keeper.is_none() && !process::is_fork() {
+        CHANGED.wait_while_for(&mut DESK.lock(), |desk| desk.calling, LADDER_PATIENCE);
+    }
+}
+
+pub fn note_context() {
+    change(|desk| desk.has_context = true);
+}
+
+fn serve() {
+    extern "C" fn started() {
+        let mut desk = DESK.lock();
+        desk.started = desk.taken;
+        CHANGED.notify_all();
+    }
+    let tick = tick_for(state::settings().0.keep);
+    let mut desk = DESK.lock();
+    desk.thread = Some(thread::current().id());
+    while process::is_running() {
+        CHANGED.wait_while_for(&mut desk, |desk| desk.asked == desk.taken, tick);
+        let reason = match (desk.asked > desk.taken, desk.inside_torch) {
+            (_, 1..) => SHORT_INSIDE_TORCH,
+            (true, 0) => SHORT,
+            (false, 0) => TICK,
+        };
+        desk.taken = desk.asked;
+        if let Some(keeper) = desk.keeper.filter(|_| process::is_running()) {
+            desk.calling = true;
+            parking_lot::MutexGuard::unlocked(&mut desk, || keeper(reason, started));
+            desk.calling = false;
+        }
+        (desk.started, desk.answered) = (desk.taken, desk.taken);
+        CHANGED.notify_all();
+    }
+}
+
+/// Asks the keeper to make room, and says whether it ran.
+pub fn empty_caches() -> bool {
+    let present = |desk: &Desk| {
+        desk.keeper.is_some() && desk.spawned && desk.thread != Some(thread::current().id())
+    };
+    if !process::is_running() || !present(&DESK.lock()) {
+        return false;
+    }
+    let inside_torch = usize::from(is_inside_torch());
+    let mut desk = DESK.lock();
+    desk.asked += 1;
+    desk.inside_torch += inside_torch;
+    let ticket = desk.asked;
+    CHANGED.notify_all();
+    CHANGED.wait_while_for(&mut desk, |desk| desk.started < ticket, START_PATIENCE);
+    let started = desk.started >= ticket;
+    CHANGED.wait_while_for(
+        &mut desk,
+        |desk| started && desk.answered < ticket,
+        LADDER_PATIENCE,
+    );
+    desk.inside_torch -= inside_torch;
+    started
+}
+
+/// Whether the library of PyTorch's allocator is on the calling thread's stack.
+fn is_inside_torch() -> bool {
+    let mut frames = [std::ptr::null_mut(); 48];
+    // SAFETY: the loader writes within the lengths given, and its names are C strings.
+    unsafe {
+        let count = libc::backtrace(frames.as_mut_ptr(), frames.len() as i32);
+        frames[..count as usize].iter().any(|&frame| {
+            let mut found: libc::Dl_info = std::mem::zeroed();
+            libc::dladdr(frame, &mut found) != 0
+                && !found.dli_fname.is_null()
+                && CStr::from_ptr(found.dli_fname)
+                    .to_string_lossy()
+                    .contains("libc10_cuda")
+        })
+    }
+}

@@ -1,0 +1,137 @@
+//! Counts the pages that the program creates itself. Such memory lasts until its handle is released
+//! and it is mapped nowhere, in either order.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use ebbtide_cuda::sys::{self, CUmemAllocationProp, CUresult};
+use ebbtide_manager::Engine;
+use parking_lot::Mutex;
+
+use crate::hooks::Call;
+use crate::room;
+
+struct Counted {
+    engine: &'static Engine,
+    card: usize,
+    bytes: u64,
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.engine.remove_forwarded(self.card, self.bytes);
+    }
+}
+
+#[derive(Default)]
+struct Tables {
+    /// An entry for each reference to the handle.
+    handles: HashMap<u64, Vec<Arc<Counted>>>,
+    mappings: BTreeMap<u64, Arc<Counted>>,
+}
+
+/// Entries leave before the driver's call and come back if it fails, because another thread may be
+/// given the same handle or address before it returns.
+#[derive(Default)]
+pub struct Pages(Mutex<Tables>);
+
+impl Pages {
+    fn add_handle(&self, handle: u64, page: Option<Arc<Counted>>) {
+        if let Some(page) = page {
+            self.0.lock().handles.entry(handle).or_default().push(page);
+        }
+    }
+}
+
+/// # Safety
+/// The arguments must be those of the call, here and below.
+pub unsafe fn create(
+    call: &Call<impl Fn() -> CUresult>,
+    out: *mut u64,
+    bytes: usize,
+    properties: *const CUmemAllocationProp,
+) -> CUresult {
+    let (engine, bytes) = (&*call.state.engine, bytes as u64);
+    // SAFETY: the caller's promise.
+    let card = unsafe { properties.as_ref() }.and_then(|properties| properties.location.card());
+    room::counted(call, bytes, card, |card| {
+        let page = engine.add_forwarded(card, bytes).ok().map(|()| {
+            Arc::new(Counted {
+                engine,
+                card,
+                bytes,
+            })
+        });
+        // SAFETY: the driver has just written through it.
+        call.state.pages.add_handle(unsafe { *out }, page);
+    })
+}
+
+pub unsafe fn retain(call: &Call<impl Fn() -> CUresult>, out: *mut u64, address: u64) -> CUresult {
+    let (result, pages) = (call.forward(), &call.state.pages);
+    if result == sys::CUDA_SUCCESS {
+        let mapping = pages
+            .0
+            .lock()
+            .mappings
+            .range(..=address)
+            .next_back()
+            .map(|(&start, page)| (start, page.clone()));
+        // SAFETY: the driver has just written through it.
+        pages.add_handle(
+            unsafe { *out },
+            mapping
+                .filter(|(start, page)| address - start < page.bytes)
+                .map(|(_, page)| page),
+        );
+    }
+    result
+}
+
+pub fn release(call: &Call<impl Fn() -> CUresult>, handle: u64) -> CUresult {
+    let pages = &call.state.pages;
+    let page = {
+        let handles = &mut pages.0.lock().handles;
+        let mut references = handles.remove(&handle).unwrap_or_default();
+        let page = references.pop();
+        handles.extend((!references.is_empty()).then_some((handle, references)));
+        page
+    };
+    let result = call.forward();
+    pages.add_handle(handle, page.filter(|_| result != sys::CUDA_SUCCESS));
+    result
+}
+
+pub fn map(call: &Call<impl Fn() -> CUresult>, address: u64, handle: u64) -> CUresult {
+    let result = room::unseen(call);
+    let tables = &mut *call.state.pages.0.lock();
+    if let Some(page) = tables
+        .handles
+        .get(&handle)
+        .and_then(|references| references.first())
+        .filter(|_| result == sys::CUDA_SUCCESS)
+    {
+        tables.mappings.insert(address, page.clone());
+    }
+    result
+}
+
+pub fn unmap(call: &Call<impl Fn() -> CUresult>, address: u64, bytes: usize) -> CUresult {
+    let pages = &call.state.pages;
+    let unmapped: Vec<_> = {
+        let mappings = &mut pages.0.lock().mappings;
+        let starts: Vec<u64> = mappings
+            .range(address..address.saturating_add(bytes as u64))
+            .map(|(&start, _)| start)
+            .collect();
+        starts
+            .iter()
+            .filter_map(|start| mappings.remove_entry(start))
+            .collect()
+    };
+    let result = call.forward();
+    if result != sys::CUDA_SUCCESS {
+        pages.0.lock().mappings.extend(unmapped);
+    }
+    result
+}

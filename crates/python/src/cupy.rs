@@ -1,0 +1,167 @@
+//! CuPy's allocator. It is here and not in Python because it runs for every temporary array.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use ebbtide_bridge::Effort;
+use ebbtide_settings::Bytes;
+use pyo3::exceptions::PyValueError;
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use crate::blocks::{Block, Charge, byte_count, effort};
+use crate::library::{Error, OutOfMemory, bridge, checked};
+
+/// What CuPy's own pool rounds each block up to in its figures.
+const UNIT_BYTES: u64 = 512;
+const MOST_CARDS: usize = 64;
+
+#[derive(Default)]
+struct Account {
+    used_bytes: Arc<AtomicU64>,
+    limit_bytes: AtomicU64,
+}
+
+#[pyclass(frozen, module = "ebbtide._native")]
+pub struct CupyAllocator {
+    get_current_stream: Py<PyAny>,
+    unowned_memory: Py<PyAny>,
+    memory_pointer: Py<PyAny>,
+    fallback: Py<PyAny>,
+    accounts: Vec<Account>,
+}
+
+impl CupyAllocator {
+    fn account(&self, card: usize) -> PyResult<&Account> {
+        self.accounts
+            .get(card)
+            .ok_or_else(|| PyValueError::new_err(format!("there is no GPU {card}")))
+    }
+
+    fn charge(&self, card: usize, bytes: u64) -> PyResult<Charge> {
+        let account = self.account(card)?;
+        let (used, limit) = (
+            account.used_bytes.load(Ordering::Relaxed),
+            account.limit_bytes.load(Ordering::Relaxed),
+        );
+        if limit != 0 && used.saturating_add(bytes) > limit {
+            return Err(OutOfMemory::new_err(format!(
+                "CuPy asked for {} with {} of its limit of {} in use",
+                Bytes(bytes),
+                Bytes(used),
+                Bytes(limit)
+            )));
+        }
+        // The GIL makes the check and this one step.
+        account.used_bytes.fetch_add(bytes, Ordering::Relaxed);
+        Ok(Charge(account.used_bytes.clone(), bytes))
+    }
+
+    fn serve(&self, py: Python<'_>, size: u64, effort: Effort) -> PyResult<Py<PyAny>> {
+        let bridge = bridge()?;
+        let bytes = size
+            .checked_next_multiple_of(UNIT_BYTES)
+            .unwrap_or(u64::MAX);
+        let stream: usize = self
+            .get_current_stream
+            .bind(py)
+            .call0()?
+            .getattr(intern!(py, "ptr"))?
+            .extract()?;
+        let ask = |effort| {
+            let mut block = ebbtide_bridge::Block::default();
+            // SAFETY: CuPy keeps the calling thread's current stream alive.
+            (
+                unsafe { (bridge.allocate_loose)(bytes, stream, effort, &mut block) },
+                block,
+            )
+        };
+        let (mut status, mut block) = ask(Effort::Cached);
+        if status == 0 && block.address == 0 {
+            // No pages for a request that CuPy's limit is going to refuse.
+            self.charge((bridge.current_card)() as usize, bytes)?;
+            (status, block) = py.detach(|| ask(effort));
+        }
+        checked(status)?;
+        let owner = match self.charge(block.card, bytes) {
+            Ok(charge) => Block::new(bridge, block, Some(charge)),
+            Err(error) => {
+                (bridge.free)(&block);
+                return Err(error);
+            }
+        };
+        let memory =
+            self.unowned_memory
+                .bind(py)
+                .call1((block.address, bytes, owner, block.card))?;
+        self.memory_pointer.call1(py, (memory, 0))
+    }
+}
+
+#[pymethods]
+impl CupyAllocator {
+    #[new]
+    fn new(
+        get_current_stream: Py<PyAny>,
+        unowned_memory: Py<PyAny>,
+        memory_pointer: Py<PyAny>,
+        fallback: Py<PyAny>,
+    ) -> Self {
+        let accounts = (0..MOST_CARDS).map(|_| Account::default()).collect();
+        Self {
+            get_current_stream,
+            unowned_memory,
+            memory_pointer,
+            fallback,
+            accounts,
+        }
+    }
+
+    fn __call__(&self, py: Python<'_>, size: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
+        match byte_count(size)? {
+            0 => {}
+            bytes => match self.serve(py, bytes, Effort::Pool) {
+                Err(error) if error.is_instance_of::<Error>(py) => {}
+                served => return served,
+            },
+        }
+        self.fallback.call1(py, (size,))
+    }
+
+    fn attempt(
+        &self,
+        py: Python<'_>,
+        size: &Bound<'_, PyAny>,
+        may_spill: bool,
+    ) -> PyResult<Py<PyAny>> {
+        self.serve(py, byte_count(size)?, effort(may_spill))
+    }
+
+    fn used_bytes(&self, card: usize) -> PyResult<u64> {
+        Ok(self.account(card)?.used_bytes.load(Ordering::Relaxed))
+    }
+
+    fn set_limit(&self, card: usize, nbytes: u64) -> PyResult<()> {
+        self.account(card)?
+            .limit_bytes
+            .store(nbytes, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn release_captured(&self) -> PyResult<()> {
+        (bridge()?.release_private)();
+        Ok(())
+    }
+}
+
+#[pyfunction]
+pub fn ever_captured() -> PyResult<bool> {
+    Ok((bridge()?.ever_captured)())
+}
+
+#[pyfunction]
+pub fn note_capture(py: Python<'_>, stream: usize) -> PyResult<()> {
+    let bridge = bridge()?;
+    // SAFETY: the caller is a method of that stream.
+    checked(py.detach(|| unsafe { (bridge.keep_private)(stream) }))
+}
