@@ -1,0 +1,1 @@
+"""Starts the scenarios of the selected tests, and shares the card and the time among them."""

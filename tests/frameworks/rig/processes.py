@@ -1,0 +1,18 @@
+"""The processes that several files of tests share. Each costs seconds to start, so they are few."""
+
+from .cases import Process, Stage
+
+POOLS = ("auto", "all")
+
+
+def for_each_pool(name, stage, options=""):
+    return {pool: Process(name, stage, f"--pool {pool} {options}".strip()) for pool in POOLS}
+
+
+def stock(name, stage):
+    return Process(name, stage, None)
+
+
+SMALL_CARD = for_each_pool("small card", Stage.ALONE)
+QUIET = for_each_pool("quiet", Stage.CALM)
+QUIET_NUMBA = for_each_pool("quiet Numba", Stage.CALM)

@@ -1,0 +1,53 @@
+"""A real ipykernel, driven as a notebook drives it."""
+
+import ast
+import atexit
+import os
+import signal
+import sys
+import tempfile
+import time
+
+from jupyter_client import KernelManager
+from jupyter_client.kernelspec import KernelSpecManager
+
+
+class Kernel:
+    def __init__(self):
+        folder = tempfile.mkdtemp()
+        manager = KernelManager(
+            transport="ipc",
+            ip=f"{folder}/socket",
+            connection_file=f"{folder}/connection.json",
+            # With no installed kernel to find, it starts this interpreter's.
+            kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),
+        )
+        # What native code and the fault handler write then goes straight to the log.
+        manager.start_kernel(extra_arguments=["--IPKernelApp.capture_fd_output=False"])
+        self.manager, self.pid, self.client = manager, manager.provisioner.pid, manager.client()
+        atexit.register(self._stop)
+        self.client.start_channels()
+        self.client.wait_for_ready(timeout=60)
+
+    def _stop(self):
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=True)
+
+    def run(self, cell, result="None", timeout_s=12):
+        """Runs a cell to its end. `result` is evaluated apart, so no output history keeps it."""
+        print(f"In: {cell}", file=sys.stderr)
+        try:
+            reply = self.client.execute_interactive(
+                cell, user_expressions={"result": result}, timeout=timeout_s, allow_stdin=False
+            )["content"]
+        except TimeoutError:
+            # The kernel prints its stacks as it aborts, and the remaining cases get a new one.
+            os.kill(self.pid, signal.SIGABRT)
+            time.sleep(1)
+            raise SystemExit(f"the cell did not end within {timeout_s} s") from None
+        answer = reply["user_expressions"]["result"] if reply["status"] == "ok" else reply
+        if answer["status"] != "ok":
+            raise RuntimeError(
+                f"{answer.get('ename')}: {answer.get('evalue')}\nin the cell: {cell}"
+            )
+        return ast.literal_eval(answer["data"]["text/plain"])

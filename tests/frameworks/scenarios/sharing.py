@@ -1,0 +1,125 @@
+"""Memory that crosses from one library or process to another."""
+
+import faulthandler
+import json
+import multiprocessing
+import subprocess
+import sys
+import time
+
+import numpy as np
+
+from . import IDLE_S, MIB, quiet
+from .libraries import load, word
+
+NBYTES = 16 * MIB
+CHILD_S = 50
+
+
+def _child(function, arguments, answer):
+    faulthandler.dump_traceback_later(CHILD_S, exit=True)
+    answer.send(function(*arguments))
+
+
+def _spawn(function, *arguments):
+    context = multiprocessing.get_context("spawn")
+    answers, answer = context.Pipe(duplex=False)
+    child = context.Process(target=_child, args=(function, arguments, answer), daemon=True)
+    child.start()
+    answer.close()
+    result = answers.recv()
+    child.join()
+    assert child.exitcode == 0, f"the child ended with status {child.exitcode}"
+    return result
+
+
+def _add_one(tensor):
+    tensor += word(1)
+    load("torch").torch.cuda.synchronize()
+
+
+def tensor():
+    library = load("torch")
+    shared = library.take(NBYTES, 1)
+    _spawn(_add_one, shared)
+    return {"right": library.intact(shared, 2)}
+
+
+def nccl():
+    library = load("torch")
+    group = library.torch.distributed
+    group.init_process_group("nccl", store=group.HashStore(), rank=0, world_size=1)
+    try:
+        right = []
+        for byte, pause_s in ((1, IDLE_S), (2, 0)):
+            source, gathered = library.take(NBYTES, byte), library.take(NBYTES, 0)
+            group.all_reduce(source)
+            group.all_gather_into_tensor(gathered, source)
+            right.append(library.intact(gathered, byte))
+            del source, gathered
+            time.sleep(pause_s)
+    finally:
+        group.destroy_process_group()
+    return {"right": all(right)}
+
+
+def dlpack(producer, consumer):
+    import ebbtide
+
+    # From here on, only the consumer keeps the memory alive.
+    view = load(consumer).from_dlpack(load(producer).take(NBYTES, 1))
+    ebbtide.trim()
+    later = load(producer).take(NBYTES, 2)
+    return {"right": load(consumer).intact(view, 1) and load(producer).intact(later, 2)}
+
+
+def loader(start_method):
+    library = load("torch")
+    torch, data = library.torch, library.torch.utils.data
+    live = library.take(NBYTES, 1)
+    batches = data.DataLoader(
+        data.TensorDataset(torch.arange(1024)),
+        batch_size=64,
+        num_workers=2,
+        pin_memory=True,
+        timeout=CHILD_S,
+        multiprocessing_context=start_method,
+    )
+    total = sum(int(batch.cuda(non_blocking=True).sum()) for (batch,) in batches)
+    return {"right": total == sum(range(1024)) and library.intact(live, 1)}
+
+
+def _read_through_handle(handle):
+    runtime = load("cupy").cupy.cuda.runtime
+    address, first = runtime.ipcOpenMemHandle(handle), np.zeros(1, np.int32)
+    runtime.memcpy(first.ctypes.data, address, first.nbytes, runtime.memcpyDeviceToHost)
+    runtime.ipcCloseMemHandle(address)
+    return int(first[0])
+
+
+def legacy_ipc():
+    library = load("cupy")
+    runtime, array = library.cupy.cuda.runtime, library.take(NBYTES, 1)
+    try:
+        handle = runtime.ipcGetMemHandle(array.data.ptr)
+    except runtime.CUDARuntimeError as error:
+        return {"refused": str(error), "right": library.intact(array, 1)}
+    return {"refused": None, "right": _spawn(_read_through_handle, handle) == word(1)}
+
+
+def drop_in_each(names):
+    """Never imports ebbtide. How soon memory returns is for the tests that get a calm card."""
+    for name in names:
+        load(name).take(MIB)
+    return {name: quiet.drop(name, within_s=10) for name in names}
+
+
+def child_process(how, *names):
+    if how == "spawn":
+        return _spawn(drop_in_each, names)
+    program = (
+        f"import faulthandler, json; faulthandler.dump_traceback_later({CHILD_S}, exit=True)\n"
+        f"from {__name__} import drop_in_each; print(json.dumps(drop_in_each({names})))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    return json.loads(output.splitlines()[-1])

@@ -1,0 +1,71 @@
+"""What a quiet program has dropped leaves the card, by the driver's own figure."""
+
+from .judgements import about, came_back, held_one_array_then_none
+from .rig.cases import Process, Stage, plays
+from .rig.processes import POOLS, QUIET, QUIET_NUMBA, SMALL_CARD
+from .scenarios import A_FEW_PAGES_BYTES, GIB
+
+NUMBA = ["numba"]
+
+
+@plays(*(QUIET_NUMBA[p].case("uploads.drop_and_upload_another", needs=NUMBA) for p in POOLS))
+def test_a_dropped_numba_upload_is_gone_within_two_seconds(figures):
+    came_back(figures, figures["asked_bytes"])
+    assert figures["intact"]
+
+
+@plays(
+    *(
+        QUIET_NUMBA[pool].case("uploads.drop_and_upload_another", queue, needs=NUMBA)
+        for pool in POOLS
+        for queue in ("context", "manager")
+    )
+)
+def test_a_dropped_numba_upload_is_gone_at_once_when_deallocations_are_cleared(figures):
+    came_back(figures, figures["asked_bytes"])
+    assert figures["intact"]
+
+
+@plays(*(QUIET_NUMBA[p].case("uploads.drop_with_cleanup_deferred", needs=NUMBA) for p in POOLS))
+def test_numba_gives_nothing_back_while_cleanup_is_deferred(figures):
+    assert figures["deferred_bytes"] == about(GIB)
+    assert figures["left_bytes"] <= A_FEW_PAGES_BYTES
+
+
+@plays(*(SMALL_CARD[pool].case("uploads.rebind", needs=NUMBA) for pool in POOLS))
+def test_two_live_uploads_that_exceed_the_card_raise_numbas_error_and_keep_the_first(figures):
+    assert figures == {"refused": True, "intact": True, "spilled_bytes": 0}
+
+
+@plays(Process("spill", Stage.ALONE, "--spill 4GiB").case("uploads.rebind", needs=NUMBA))
+def test_two_live_uploads_that_exceed_the_card_run_with_spill(figures):
+    assert not figures["refused"]
+    assert figures["spilled_bytes"] > 0
+    assert figures["intact"]
+
+
+@plays(Process("quiet JAX", Stage.CALM).case("quiet.reassign", needs=["jax"]))
+def test_reassigning_a_jax_array_holds_one_arrays_worth_and_deleting_it_none(figures):
+    held_one_array_then_none(figures)
+
+
+@plays(
+    *(QUIET[pool].case("quiet.drop", "torch") for pool in POOLS),
+    *(QUIET_NUMBA[pool].case("quiet.drop", "numba") for pool in POOLS),
+    QUIET["auto"].case("quiet.drop", "cupy"),
+    Process("quiet", Stage.CALM, "--pool none").case("quiet.drop", "cupy"),
+)
+def test_a_frameworks_cache_goes_back_within_two_seconds(figures):
+    came_back(figures, GIB)
+
+
+@plays(
+    *(
+        Process(f"child by {how}", Stage.BUSY).case("sharing.child_process", how, *names)
+        for how, names in [("exec", ["torch", "cupy", "numba"]), ("spawn", ["cupy", "numba"])]
+    )
+)
+def test_child_processes_give_back_too(case, figures):
+    assert set(figures) == set(case.needs)
+    for each in figures.values():
+        came_back(each, GIB)
