@@ -1,0 +1,1 @@
+"""Whole programs in CuPy, Numba, JAX and PyTorch, timed with ebbtide and without."""

@@ -1,0 +1,40 @@
+"""What is measured, in which variants, and against which target."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from . import array_workloads, torch_workloads
+from .program import Program
+
+STOCK = "stock"
+# The other variants are values of `--pool`. CuPy and JAX are pooled under both alike.
+AUTO, ALL, BOTH = (STOCK, "auto"), (STOCK, "all"), (STOCK, "auto", "all")
+
+
+@dataclass(frozen=True)
+class Workload:
+    set_up: Callable[[], Program]
+    title: str
+    variants: tuple[str, ...]
+    rounds: int = 9
+    # The most that its time may be, as a multiple of stock's.
+    target: float = 1.02
+
+    @property
+    def name(self) -> str:
+        return self.set_up.__name__
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload(array_workloads.cupy_allocate, "CuPy allocate + delete", AUTO, target=1.25),
+        Workload(array_workloads.numba_allocate, "Numba allocate + delete", ALL, target=1 / 3),
+        Workload(array_workloads.cupy_signal, "CuPy FFT and sort, varying shapes", AUTO),
+        Workload(array_workloads.jax_train, "JAX jitted training step", AUTO),
+        Workload(array_workloads.numba_kernels, "Numba kernel loop", BOTH),
+        Workload(torch_workloads.gpt2_train, "GPT-2 training step, varying lengths", BOTH, 7),
+        Workload(torch_workloads.generate, "GPT-2 token generation", BOTH, 7),
+        Workload(torch_workloads.slow_steps, "PyTorch training, steps of seconds", BOTH, 3),
+    )
+}

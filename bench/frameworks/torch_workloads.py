@@ -1,0 +1,80 @@
+"""PyTorch programs, on randomly initialised models. Each imports only once it is set up."""
+
+from importlib import import_module
+from typing import Any
+
+from .program import Program
+
+
+def _torch() -> Any:
+    torch = import_module("torch")
+    torch.manual_seed(0)
+    return torch
+
+
+def _gpt2() -> Any:
+    transformers = import_module("transformers")
+    with _torch().device("cuda"):
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config())
+
+
+def gpt2_train() -> Program:
+    torch, model = _torch(), _gpt2().train()
+    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    lengths = (312, 96, 488, 200, 640, 152, 408, 560)
+    batches = [torch.randint(model.config.vocab_size, (8, n), device="cuda") for n in lengths]
+
+    def run() -> None:
+        for tokens in batches:
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model(input_ids=tokens, labels=tokens).loss
+            loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+        torch.cuda.synchronize()
+
+    return Program(run, len(batches))
+
+
+def generate() -> Program:
+    torch, tokens = _torch(), 40
+    model = _gpt2().to(torch.bfloat16).eval()
+    prompts = torch.randint(model.config.vocab_size - 1, (16, 128), device="cuda")
+
+    def run() -> None:
+        model.generate(
+            input_ids=prompts,
+            attention_mask=torch.ones_like(prompts),
+            min_new_tokens=tokens,
+            max_new_tokens=tokens,
+            do_sample=False,
+            pad_token_id=model.config.eos_token_id,
+        )
+        torch.cuda.synchronize()
+
+    return Program(run, tokens)
+
+
+def slow_steps() -> Program:
+    """The host queues a step at once, then allocates nothing until it is done: 3 s on an H100."""
+    torch, width = _torch(), 8192
+    nn = torch.nn
+    layers = [m for _ in range(4) for m in (nn.Linear(width, width, device="cuda"), nn.GELU())]
+    model = nn.Sequential(*layers)
+    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    batch = torch.randn(width, width, device="cuda")
+
+    def step(micro_batches: int = 1) -> None:
+        for _ in range(micro_batches):
+            loss = (model(batch) - batch).square().mean()
+            loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        loss.item()
+
+    def run() -> None:
+        step(12)
+        # Memory that went back during a long step is paid for at the start of the next.
+        step()
+
+    return Program(run, 1, warm_up=step)
