@@ -8,6 +8,7 @@ from ebbtide import _ladder, _native
 from ebbtide._adapters.base import Adapter, Reading
 from ebbtide._adapters.numba_limit import Limit
 from ebbtide._adapters.numba_plugin import make_plugin, out_of_memory
+from ebbtide._adapters.numba_queue import after_clearing
 from ebbtide._library import Settings
 
 
@@ -37,6 +38,7 @@ class NumbaAdapter(Adapter):
         if api is None:
             return None
         self._wrap_memalloc(limited=not settings.hooked)
+        self._link_queues()
         in_use = api._memory_manager
         if in_use not in (None, api.NumbaCUDAMemoryManager) or (
             api.config.CUDA_MEMORY_MANAGER != "default"
@@ -51,6 +53,24 @@ class NumbaAdapter(Adapter):
 
     def _count(self) -> None:
         self._allocations += 1
+
+    def _link_queues(self) -> None:
+        """Programs clear the context's queue, but arrays wait in the memory manager's."""
+        api = self._api
+        initialise = api.Context.__init__
+
+        def link(context: Any) -> None:
+            if isinstance(context.memory_manager, api.NumbaCUDAMemoryManager):
+                after_clearing(context.deallocations, context.memory_manager.deallocations.clear)
+
+        @functools.wraps(initialise)
+        def linking(context: Any, *args: Any, **kwargs: Any) -> None:
+            initialise(context, *args, **kwargs)
+            link(context)
+
+        api.Context.__init__ = linking
+        for context in self._contexts():
+            link(context)
 
     def _wrap_memalloc(self, limited: bool) -> None:
         api = self._api
@@ -100,6 +120,7 @@ class NumbaAdapter(Adapter):
         for context, queue in self._queues():
             driver.cuCtxPushCurrent(context.handle)
             try:
+                # Not the queue's own method, which may go on to trim the pool.
                 self._api._PendingDeallocs.clear(queue)
             finally:
                 driver.cuCtxPopCurrent()

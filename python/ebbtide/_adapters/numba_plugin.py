@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ebbtide import _caches, _ladder, _library, _native
+from ebbtide._adapters.numba_queue import after_clearing
 
 
 def out_of_memory(api: Any, reason: str) -> Exception:
@@ -44,30 +45,12 @@ def make_plugin(api: Any, count_allocation: Callable[[], None]) -> type:
         def __del__(self) -> None:
             self.manager.let_go(self.block)
 
-    class Queue(api._PendingDeallocs):  # type: ignore[misc]
-        """A program that clears the queue expects to see its memory leave the card."""
-
-        _adding = False
-
-        def add_item(self, *args: Any, **kwargs: Any) -> None:
-            # Numba clears it by itself when it is long, which is no reason to trim.
-            self._adding = True
-            try:
-                super().add_item(*args, **kwargs)
-            finally:
-                self._adding = False
-
-        def clear(self) -> None:
-            super().clear()
-            if not self._adding and not self.is_disabled:
-                _caches.trim_pool(_library.PATIENCE_S)
-
     class PoolManager(api.NumbaCUDAMemoryManager):  # type: ignore[misc]
         """Host and managed memory, and `get_memory_info`, stay as Numba has them."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
-            self.deallocations = Queue()
+            after_clearing(self.deallocations, lambda: _caches.trim_pool(_library.PATIENCE_S))
             # Numba first makes one with no context, to read its version.
             self._context = None if self.context is None else weakref.proxy(self.context)
             self._live: set[_native.Block] = set()

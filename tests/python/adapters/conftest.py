@@ -1,0 +1,64 @@
+"""Runs small programs with the installed wheel, the simulated card and stand-in frameworks."""
+
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from support.processes import run
+from support.wheel import COMMAND, PACKAGE
+
+STANDINS = Path(__file__).parent / "standins"
+CARD_BYTES = 1 << 30
+
+
+class Python:
+    """Each program has the names of `standins/kit.py`, and passes if it runs to its end."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.package = PACKAGE
+
+    def _run(self, launcher, program, env):
+        script = self.folder / "program.py"
+        script.write_text(f"from kit import *\n{textwrap.dedent(program)}\nprint('ok')\n")
+        env = {"PYTHONPATH": STANDINS, "PYTHONDONTWRITEBYTECODE": 1} | env
+        return run([*launcher, sys.executable, script], env).passed()
+
+    def under_run(self, program, env=None, cards=1, **options):
+        options = {"simulate": ",".join([str(CARD_BYTES)] * cards), "keep": "1h"} | options
+        words = [word for name, value in options.items() for word in (f"--{name}", value)]
+        return self._run([COMMAND, "run", *words, "--"], program, env or {})
+
+    def alone(self, program, env=None, cards=1):
+        """With the simulated driver installed as a real one would be, and no hooks."""
+        driver = self.folder / "driver" / "libcuda.so.1"
+        if not driver.exists():
+            driver.parent.mkdir()
+            driver.symlink_to(self.package / "lib" / "libebbtide_sim.so")
+        installed = {
+            "LD_LIBRARY_PATH": driver.parent,
+            "NUMBA_CUDA_DRIVER": driver,
+            "EBBTIDE_SIM_CARDS": ",".join([str(CARD_BYTES)] * cards),
+        }
+        return self._run([], program, installed | (env or {}))
+
+    def installed(self, program, env=None, cards=1, **options):
+        arguments = ", ".join(f"{name}={value!r}" for name, value in options.items())
+        first = f"import ebbtide\nebbtide.install({arguments})\n"
+        return self.alone(first + textwrap.dedent(program), env, cards)
+
+    def without_driver(self, program):
+        return self._run([], program, {})
+
+
+@pytest.fixture
+def python(tmp_path):
+    return Python(tmp_path)
+
+
+@pytest.fixture(params=["under_run", "installed"])
+def managed(request, python):
+    """Runs a program in each of the two ways of starting ebbtide."""
+    return getattr(python, request.param)

@@ -1,0 +1,125 @@
+import ctypes
+import os
+import weakref
+from types import SimpleNamespace
+
+import kit
+
+_allocator = None
+_hooks = {}
+
+
+class OutOfMemoryError(MemoryError):
+    pass
+
+
+class UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id):
+        self.ptr, self.size, self.owner, self.device_id = ptr, size, owner, device_id
+
+
+class MemoryPointer:
+    def __init__(self, mem, offset):
+        self.mem, self.ptr = mem, mem.ptr + offset
+
+
+class MemoryPool:
+    """It keeps what is freed, for one card, and never reuses it."""
+
+    def __init__(self):
+        self._used_bytes, self._free, self._limit = 0, [], None
+
+    def malloc(self, size):
+        mem = UnownedMemory(size and kit.malloc(size), size, self, kit.current_card())
+        if size:
+            self._used_bytes += size
+            weakref.finalize(mem, self._keep, mem.ptr, size)
+        for hook in _hooks.values():
+            hook.sizes.append(size)
+        return MemoryPointer(mem, 0)
+
+    def _keep(self, ptr, size):
+        self._used_bytes -= size
+        self._free.append((ptr, size))
+
+    def free_all_blocks(self, stream=None):
+        while self._free:
+            kit.free(self._free[-1][0])
+            self._free.pop()
+
+    def used_bytes(self):
+        return self._used_bytes
+
+    def free_bytes(self):
+        return sum(size for _, size in self._free)
+
+    def total_bytes(self):
+        return self.used_bytes() + self.free_bytes()
+
+    def n_free_blocks(self):
+        return len(self._free)
+
+    def set_limit(self, size=None, fraction=None):
+        self._limit = size or 0
+
+    def get_limit(self):
+        if self._limit is None:
+            self._limit = int(os.environ.get("CUPY_GPU_MEMORY_LIMIT", 0))
+        return self._limit
+
+
+class MemoryHook:
+    def __enter__(self):
+        self.sizes, _hooks[id(self)] = [], self
+        return self
+
+    def __exit__(self, *_):
+        del _hooks[id(self)]
+
+
+class Stream:
+    def __init__(self):
+        kit.use_card(kit.current_card())
+        self.ptr = kit.ask("cuStreamCreate", 1)
+
+    def begin_capture(self, mode=2):
+        kit.call("cuStreamBeginCapture_v2", ctypes.c_uint64(self.ptr), mode)
+
+    def end_capture(self):
+        kit.call("cuStreamEndCapture", ctypes.c_uint64(self.ptr), ctypes.byref(ctypes.c_uint64()))
+
+    def is_capturing(self):
+        status = ctypes.c_int()
+        kit.call("cuStreamIsCapturing", ctypes.c_uint64(self.ptr), ctypes.byref(status))
+        return bool(status.value)
+
+
+def get_current_stream():
+    return SimpleNamespace(ptr=0)
+
+
+def get_allocator():
+    return _allocator
+
+
+def set_allocator(allocator):
+    global _allocator
+    _allocator = allocator
+
+
+def alloc(size):
+    return _allocator(size)
+
+
+memory = SimpleNamespace(
+    OutOfMemoryError=OutOfMemoryError, _get_thread_local_allocator=lambda: None
+)
+memory_hook = SimpleNamespace(get_memory_hooks=lambda: _hooks)
+stream = SimpleNamespace(_BaseStream=Stream)
+runtime = SimpleNamespace(
+    getDevice=kit.current_card, setDevice=kit.use_card, getDeviceCount=kit.card_count
+)
+driver = SimpleNamespace(
+    ctxGetCurrent=lambda: kit.ask("cuCtxGetCurrent"),
+    ctxSetCurrent=lambda context: kit.call("cuCtxSetCurrent", ctypes.c_uint64(context)),
+)

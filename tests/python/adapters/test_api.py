@@ -1,0 +1,141 @@
+"""The public functions."""
+
+import ctypes.util
+from importlib.metadata import version
+
+import pytest
+
+import ebbtide
+
+
+def test_the_public_names():
+    public = {name for name in vars(ebbtide) if not name.startswith("_")}
+    assert public == {"Error", "fits", "install", "limit", "set_limit", "stats", "trim"}
+    assert ebbtide.__version__ == version("ebbtide")
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "text"),
+    [
+        ("install(limit='lots')", "ValueError", "lots"),
+        ("install(spill=1.5)", "TypeError", "spill must be a whole number"),
+        ("install(pool='some')", "ValueError", "pool must be"),
+        ("install(pool=True)", "TypeError", "pool must be"),
+        ("fits(-1)", "ValueError", "-1"),
+        ("fits(True)", "TypeError", "size must be"),
+        ("fits(None)", "TypeError", "size must be"),
+        ("fits('101%')", "ValueError", "100%"),
+        ("set_limit('1GiB', card=1)", "ValueError", "there is no GPU 1"),
+        ("stats(-1)", "ValueError", "negative"),
+        ("stats('cuda:0')", "TypeError", "card must be"),
+        ("limit('').__enter__()", "ValueError", "size"),
+    ],
+)
+def test_bad_arguments(python, call, kind, text):
+    python.alone(f"import ebbtide\nwith raises({kind}, {text!r}): ebbtide.{call}").passed_quietly()
+
+
+def test_install_starts_no_driver_or_thread_and_speaks_once(python):
+    program = """
+        ebbtide.install(limit="50%")
+        assert ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 3
+        assert len(os.listdir("/proc/self/task")) == 1
+        assert not {"cupy", "jax", "numba", "torch"} & set(sys.modules)
+        assert ebbtide.stats().limit_bytes == 512 * MIB
+    """
+    assert python.installed(program).messages == [
+        "ebbtide: managing CuPy, Numba, JAX and PyTorch once imported (pool: auto)"
+    ]
+
+
+def test_install_says_what_it_came_too_late_for(python):
+    managing, *late = python.alone("""
+        import cupy, ebbtide, jax, torch
+        array, jax.started = cupy.cuda.alloc(MIB), True
+        ebbtide.install()
+        ebbtide.install(pool="all")
+        assert "XLA_PYTHON_CLIENT_ALLOCATOR" not in os.environ
+    """).messages
+    assert managing == "ebbtide: managing PyTorch; Numba once imported (pool: auto)"
+    assert [line.split()[1] for line in late] == ["CuPy:", "JAX:", "install()"]
+    assert all("too late" in line for line in late)
+
+
+def test_install_under_run_only_applies_the_limit(python):
+    python.under_run("""
+        import ebbtide
+        ebbtide.install(limit="256MiB")
+        assert ebbtide.stats().limit_bytes == 256 * MIB
+    """).passed_quietly()
+
+
+@pytest.mark.skipif(ctypes.util.find_library("cuda"), reason="there is a driver")
+def test_without_a_driver_install_says_one_line(python):
+    (message,) = python.without_driver("""
+        import ebbtide
+        ebbtide.install(limit="1GiB")
+        ebbtide.install()
+        assert ebbtide.trim() == 0
+        with raises(ebbtide.Error): ebbtide.stats()
+    """).messages
+    assert "no NVIDIA driver" in message
+
+
+def test_stats_are_frozen_and_default_to_the_current_card(managed):
+    program = """
+        import cupy, dataclasses, ebbtide
+        use_card(1)
+        array = cupy.cuda.alloc(MIB)
+        assert ebbtide.stats().live_bytes == ebbtide.stats(1).live_bytes == MIB
+        assert on_a_thread(ebbtide.stats).live_bytes == 0 and not has_context(0)
+        with raises(dataclasses.FrozenInstanceError): ebbtide.stats().live_bytes = 0
+    """
+    managed(program, cards=2)
+
+
+def test_a_temporary_limit_restores_each_cards_own(managed):
+    program = """
+        import ebbtide
+        def limits(): return [ebbtide.stats(card).limit_bytes for card in (0, 1)]
+        ebbtide.set_limit("75%", card=1)
+        with raises(KeyError), ebbtide.limit(128 * MIB):
+            with ebbtide.limit(None, card=0):
+                assert limits() == [None, 128 * MIB]
+            assert limits() == [128 * MIB] * 2
+            raise KeyError
+        assert limits() == [None, 768 * MIB]
+    """
+    managed(program, cards=2)
+
+
+@pytest.mark.parametrize("way", ["under_run", "installed", "alone"])
+def test_fits_counts_and_trim_empties_a_frameworks_cache(python, way):
+    getattr(python, way)("""
+        import ebbtide, torch
+        tensor = torch.Tensor(700 * MIB)
+        assert not ebbtide.fits("70%")
+        del tensor
+        assert ebbtide.fits("70%") and free_mib() < 400
+        assert ebbtide.trim() == 700 * MIB and free_mib() > 900
+        assert ebbtide.trim() == 0
+    """)
+
+
+def test_memory_goes_back_at_the_end_of_a_cell_but_not_into_a_capture(python):
+    python.alone("""
+        from types import SimpleNamespace as Namespace
+        handlers = {}
+        shell = Namespace(events=Namespace(register=handlers.__setitem__))
+        sys.modules["IPython"] = Namespace(get_ipython=lambda: shell)
+        import ebbtide
+        ebbtide.install()
+        import cupy, torch
+        torch.Tensor(300 * MIB), cupy.cuda.alloc(300 * MIB)
+        stream = cupy.cuda.Stream()
+        stream.begin_capture()
+        handlers["post_run_cell"](None)
+        stream.end_capture()
+        assert free_mib() < 500
+        handlers["post_run_cell"](None)
+        assert free_mib() > 900
+    """)

@@ -1,0 +1,125 @@
+"""The Numba adapter, against numba-cuda itself, whose memory calls work on the simulated card."""
+
+import textwrap
+from importlib.metadata import version
+from importlib.util import find_spec
+
+import pytest
+
+pytestmark = pytest.mark.skipif(
+    not find_spec("numba_cuda") or not version("cuda-core").startswith("0.5."),
+    reason="needs numba-cuda with cuda-core 0.5: later ones ask for calls that the card lacks",
+)
+each_pool = pytest.mark.parametrize("pool", ["auto", "all"])
+
+FIRST_LINES = """
+import ebbtide, numpy
+from numba import cuda
+from numba.cuda.cudadrv import driver
+def array(mib): return cuda.device_array(mib * MIB, "u1")
+def used_mib(): return 992 - cuda.current_context().get_memory_info().free // MIB
+"""
+
+
+def numba(program):
+    return FIRST_LINES + textwrap.dedent(program)
+
+
+@each_pool
+def test_a_view_keeps_its_array_alive(managed, pool):
+    program = f"""
+        view = cuda.to_device(numpy.arange(1000))[10:20][2:]
+        assert (ebbtide.stats().live_bytes > ebbtide.stats().forwarded_bytes) == {pool == "all"}
+        ebbtide.trim()
+        other = cuda.to_device(numpy.zeros(1000))
+        assert list(view.copy_to_host()) == list(range(12, 20))
+        del view, other
+        ebbtide.trim()
+        assert used_mib() == 0
+    """
+    managed(numba(program), pool=pool)
+
+
+@each_pool
+def test_a_dropped_array_goes_when_quiet(python, pool):
+    program = "array(100); eventually(lambda: used_mib() == 0)"
+    python.under_run(numba(program), pool=pool, keep="20ms").passed_quietly()
+
+
+@each_pool
+@pytest.mark.parametrize("owner", ["context", "context.memory_manager"])
+def test_clearing_a_queue_gives_back_at_once(managed, pool, owner):
+    program = f"""
+        context = cuda.current_context()
+        array(100)
+        assert used_mib() >= 100
+        {owner}.deallocations.clear()
+        assert used_mib() == 0
+    """
+    managed(numba(program), pool=pool)
+
+
+@each_pool
+def test_nothing_goes_inside_defer_cleanup(managed, pool):
+    program = """
+        with cuda.defer_cleanup():
+            with cuda.defer_cleanup():
+                array(100)
+            assert ebbtide.trim() == 0 and used_mib() >= 100
+        assert ebbtide.trim() >= 100 * MIB and used_mib() == 0
+    """
+    managed(numba(program), pool=pool)
+
+
+@each_pool
+def test_caches_and_garbage_go_before_numbas_own_error(managed, pool):
+    program = """
+        import cupy, torch
+        gc.disable()
+        torch.Tensor(700 * MIB)
+        for _ in range(3): Cycle(array(700))
+        cupy.cuda.alloc(700 * MIB)
+        kept = array(700)
+        with raises(driver.CudaAPIError, "CUDA_ERROR_OUT_OF_MEMORY"): array(700)
+    """
+    managed(numba(program), pool=pool)
+
+
+@each_pool
+def test_the_limit_binds(managed, pool):
+    program = """
+        kept = [array(64) for _ in range(3)]
+        with raises(driver.CudaAPIError, "CUDA_ERROR_OUT_OF_MEMORY"): array(64)
+        for _ in range(5):
+            kept.pop()
+            kept.append(array(64))
+    """
+    managed(numba(program), pool=pool, limit="256MiB")
+
+
+@each_pool
+def test_closing_frees_live_arrays_and_the_program_goes_on(managed, pool):
+    program = """
+        stale = array(600)
+        cuda.close()
+        fresh = cuda.to_device(numpy.arange(5))
+        assert used_mib() < 100
+        del stale
+        ebbtide.trim()
+        assert fresh.copy_to_host().sum() == 10
+    """
+    assert "Traceback" not in managed(numba(program), pool=pool).stderr
+
+
+def test_ipc_of_a_pooled_array_names_the_way_out(managed):
+    program = "with raises(driver.CudaAPIError, '--pool none'): array(1)[8:].get_ipc_handle()"
+    managed(numba(program), pool="all")
+
+
+def test_the_users_plug_in_wins(managed):
+    program = """
+        class Theirs(driver.NumbaCUDAMemoryManager): pass
+        cuda.set_memory_manager(Theirs)
+        assert type(cuda.current_context().memory_manager) is Theirs
+    """
+    managed(numba(program), pool="all")

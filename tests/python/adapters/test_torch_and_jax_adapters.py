@@ -1,0 +1,76 @@
+"""The PyTorch and JAX adapters, against stand-ins."""
+
+import pytest
+
+ASYNC = "backend:cudaMallocAsync"
+
+
+def test_a_quiet_cache_goes_back_with_no_context_on_an_unused_card(python):
+    program = """
+        import torch
+        use_card(1)
+        torch.Tensor(600 * MIB)
+        eventually(lambda: not torch.cuda.cache)
+        assert not has_context(0)
+    """
+    python.under_run(program, cards=2, keep="20ms").passed_quietly()
+
+
+def test_a_native_request_gets_what_pytorch_caches(python):
+    python.under_run("import torch; torch.Tensor(700 * MIB); malloc(700 * MIB)").passed_quietly()
+
+
+def test_a_forked_child_and_its_parent_exit_cleanly(python):
+    program = """
+        import ebbtide, torch, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        torch.Tensor(MIB)
+        if (child := os.fork()) == 0:
+            sys.exit(ebbtide.trim() + 3)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+        eventually(lambda: not torch.cuda.cache)
+        torch.Tensor(MIB)
+    """
+    python.under_run(program, keep="20ms").passed_quietly()
+
+
+@pytest.mark.parametrize(
+    ("pool", "env", "expected"),
+    [
+        ("all", {}, ASYNC),
+        ("auto", {}, None),
+        ("all", {"PYTORCH_CUDA_ALLOC_CONF": "theirs"}, "theirs"),
+        ("all", {"PYTORCH_ALLOC_CONF": "theirs"}, None),
+        ("auto", {"PYTORCH_CUDA_ALLOC_CONF": ASYNC, "_EBBTIDE_TORCH_CONF": ASYNC}, None),
+    ],
+)
+def test_pytorchs_backend_is_chosen_before_it_loads(python, pool, env, expected):
+    program = f"import torch; assert torch.configuration_at_load == {expected!r}"
+    python.under_run(program, env, pool=pool).passed_quietly()
+
+
+def test_with_no_hooks_pytorch_keeps_its_backend(python):
+    python.installed("import torch; assert torch.configuration_at_load is None", pool="all")
+
+
+@pytest.mark.parametrize(
+    ("pool", "env", "expected"),
+    [
+        ("auto", {}, ["cuda_async", "false"]),
+        ("none", {}, [None, "false"]),
+        ("auto", {"XLA_PYTHON_CLIENT_ALLOCATOR": "bfc"}, ["bfc", "false"]),
+        ("auto", {"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}, ["cuda_async", "true"]),
+    ],
+)
+def test_jaxs_variables_are_set_unless_the_user_has(managed, pool, env, expected):
+    program = f"""
+        import jax
+        names = ["XLA_PYTHON_CLIENT_ALLOCATOR", "XLA_PYTHON_CLIENT_PREALLOCATE"]
+        assert [os.environ.get(name) for name in names] == {expected}
+    """
+    managed(program, env, pool=pool)
+
+
+def test_an_unknown_jax_keeps_its_own_allocator(managed):
+    program = "import jax; assert 'XLA_PYTHON_CLIENT_ALLOCATOR' not in os.environ"
+    assert "JAX is only counted" in managed(program, {"STANDIN_VERSION": "0.3.1"}).stderr
