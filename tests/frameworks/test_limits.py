@@ -6,7 +6,7 @@ from .rig.processes import for_each_pool, stock
 from .scenarios import FRAMEWORKS, MIB
 from .scenarios.limits import LIMIT_BYTES
 
-OPTIONS = f"--limit {LIMIT_BYTES}"
+OPTIONS = f"--limit {LIMIT_BYTES // MIB}MiB"
 FILLING = for_each_pool("limit", Stage.BUSY, OPTIONS)
 # Stock JAX keeps what it has taken, so it comes last.
 JAX_LAST = sorted(FRAMEWORKS, key=lambda name: name == "jax")

@@ -11,7 +11,7 @@ import time
 import uuid
 from dataclasses import dataclass
 
-from ..scenarios import FRAMEWORKS, SMALL_CARD_BYTES
+from ..scenarios import CASE_MARK, FRAMEWORKS, SMALL_CARD_BYTES
 from .cases import TIMEOUTS_S
 
 # Above the child's own deadlines, which print its stacks.
@@ -98,7 +98,7 @@ class Player:
 
     def results(self):
         """Leaves out the cases after one that ended the process, so that they get another."""
-        start_up, *logs = ("\n" + self.log()).split("\n--- ")
+        start_up, *logs = self.log().split(CASE_MARK)
         status = self._child.returncode
         ending = f"{self.process.label} ended with status {status}"
         if not self.went_at:
@@ -111,5 +111,5 @@ class Player:
         elif status and not results[-1].error:
             results[-1].error = f"{ending} after this, its last case, gave {results[-1].figures}"
         for result, log in zip(results, logs, strict=False):
-            result.log = f"{start_up}\n--- {log}".lstrip()
+            result.log = start_up + CASE_MARK + log
         return dict(zip(self.cases, results, strict=False))

@@ -16,6 +16,9 @@ PROMISED_S = 2.0
 IDLE_S = 2.5
 A_FEW_PAGES_BYTES = 96 * MIB
 
+# Begins the part of a log that belongs to one case.
+CASE_MARK = "\n--- playing "
+
 FRAMEWORKS = ("cupy", "numba", "jax", "torch")
 
 

@@ -9,7 +9,7 @@ import sys
 import time
 import traceback
 
-from . import libraries
+from . import CASE_MARK, libraries
 
 PREPARE_S = 100
 EXIT_S = 15
@@ -59,7 +59,7 @@ def main():
 
     for number, case in enumerate(order["cases"]):
         faulthandler.dump_traceback_later(case["timeout_s"], exit=True)
-        print(f"--- {case['label']}", file=sys.stderr)
+        print(CASE_MARK + case["label"], file=sys.stderr)
         if number:
             clean_up()
         tell(play(modules[case["module"]], case))
@@ -69,4 +69,5 @@ def main():
         os._exit(0)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -55,23 +55,25 @@ def _is_uniform(array, byte):
 
 def _churn(name, seed, quota_bytes, until):
     library, chance, blocks = load(name), random.Random(seed), []
-    counts = {"checked": 0, "wrong": 0, "refused": 0}
+    counts, refused = {"checked": 0, "wrong": 0, "refused": 0}, False
     card.enter_context()
     with _own_stream(name):
         while time.monotonic() < until:
             # No two threads write the same values.
             nbytes, byte = chance.randint(1, 192) * MIB, 30 * seed + chance.randint(1, 30)
+            within_quota = sum(array.nbytes for array, _ in blocks) + nbytes <= quota_bytes
             try:
-                if sum(array.nbytes for array, _ in blocks) + nbytes <= quota_bytes:
-                    blocks.append((library.take(nbytes, byte), byte))
-                elif blocks:
+                if blocks and (refused or not within_quota):
+                    refused = False
                     counts["wrong"] += not _is_uniform(*blocks.pop(chance.randrange(len(blocks))))
                     counts["checked"] += 1
+                else:
+                    blocks.append((library.take(nbytes, byte), byte))
             except Exception as error:
                 if not library.is_out_of_memory(error):
                     raise
+                refused = True
                 counts["refused"] += 1
-                del blocks[:1]
     return counts
 
 

@@ -19,13 +19,12 @@ def run(cell, result="None"):
 def prepare():
     run("import ebbtide; ebbtide.install()")
     _kernel().run(
-        "import numpy as np\n"
-        f"from {__package__}.libraries import MANAGED, load, word\n"
+        f"from {__package__}.libraries import MANAGED, load\n"
         "assert not MANAGED\n"
-        f"for name in {FRAMEWORKS}: load(name).warm_up()\n"
+        f"for name in reversed({FRAMEWORKS}): load(name).warm_up()\n"
         f"load('jax').take({ARRAY_BYTES})\n"
-        "import cupy; from numba import cuda\n"
-        f"host = np.full({share(0.55, CARD_BYTES) // 4}, word(1), np.int32)",
+        f"from {__package__}.uploads import data_set\n"
+        "import cupy; from numba import cuda",
         timeout_s=85,
     )
 
@@ -37,7 +36,7 @@ def _fresh_gauge():
 
 
 def _upload(fraction):
-    return f"data = cuda.to_device(host[:{share(fraction, CARD_BYTES) // 4}])"
+    return f"data = cuda.to_device(data_set({fraction}))"
 
 
 def upload_another():
