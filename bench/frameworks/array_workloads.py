@@ -36,8 +36,9 @@ def numba_allocate() -> Program:
 
 def cupy_signal() -> Program:
     cupy = import_module("cupy")
-    rows, lengths = (96, 512, 224, 384), (12_288, 65_536, 20_480)
-    shapes = [(count, length) for count in rows for length in lengths] * 4
+    rows, lengths = (96, 512, 224, 384), (12_288, 65_536)
+    # CuPy caches 16 plans. With more shapes, planning would hide the cost of allocating.
+    shapes = [(count, length) for count in rows for length in lengths] * 12
     random = cupy.random.RandomState(0)
 
     def run() -> None:
@@ -85,6 +86,8 @@ def jax_train() -> Program:
 
 def numba_kernels() -> Program:
     cuda, numpy = import_module("numba.cuda"), import_module("numpy")
+    # numba-cuda 0.30 compiles nothing without this name, which NumPy 2.5 has removed.
+    vars(numpy).setdefault("row_stack", numpy.vstack)
     size, threads, steps = 1 << 24, 256, 300
 
     def smooth(source: Any, result: Any) -> None:
