@@ -38,7 +38,9 @@ impl Drop for Entered<'_> {
         if self.pushed {
             let mut popped = ptr::null_mut();
             // SAFETY: the output is a local, and the pop pairs with this thread's push.
-            let _ = unsafe { call!(self.driver, cuCtxPopCurrent_v2(&mut popped)) };
+            let mut pop = || unsafe { call!(self.driver, cuCtxPopCurrent_v2(&mut popped)) };
+            // Giving up would leave the program in our context.
+            let _ = pop().or_else(|_| pop());
         }
     }
 }
@@ -158,7 +160,9 @@ impl Driver {
             return Ok(None);
         }
         let context = self.retain_primary(device)?;
-        self.release_primary(device)?;
+        // Giving up would keep the context alive for good.
+        self.release_primary(device)
+            .or_else(|_| self.release_primary(device))?;
         Ok(Some(context))
     }
 

@@ -1,7 +1,6 @@
 //! Mapped free ranges, by address and by size, and who may use each.
 
-use std::collections::{BTreeMap, BTreeSet};
-
+use crate::sorted::Sorted;
 use crate::zone::{GRANULE, Layout, Span, Zone};
 use crate::{LaneId, Mark};
 
@@ -29,7 +28,7 @@ impl Owner {
 
 /// One owner's ranges in one zone, as (size, offset): the first that is large enough is the best
 /// fit at the lowest address.
-type BySize = BTreeSet<(u64, u64)>;
+type BySize = Sorted<(u64, u64), ()>;
 
 /// How many ranges and lanes one call may look at.
 const WALK_LIMIT: usize = 256;
@@ -37,7 +36,7 @@ const WALK_LIMIT: usize = 256;
 pub(crate) struct FreeRanges {
     layout: Layout,
     /// Keyed by end, because a block is cut from a range's start: the key then stays.
-    by_end: BTreeMap<u64, (u64, Owner)>,
+    by_end: Sorted<u64, (u64, Owner)>,
     /// First what anyone may use, then each lane's.
     by_size: Vec<[BySize; 2]>,
 }
@@ -50,7 +49,7 @@ impl FreeRanges {
     pub fn new(layout: Layout) -> Self {
         Self {
             layout,
-            by_end: BTreeMap::new(),
+            by_end: Sorted::default(),
             by_size: vec![Default::default()],
         }
     }
@@ -66,25 +65,26 @@ impl FreeRanges {
     fn link(&mut self, span: Span, owner: Owner) {
         if span.bytes > 0 {
             self.by_end.insert(span.end(), (span.offset, owner));
-            self.sizes(span, owner).insert((span.bytes, span.offset));
+            self.sizes(span, owner)
+                .insert((span.bytes, span.offset), ());
         }
     }
 
     fn unlink(&mut self, span: Span, owner: Owner) {
-        self.by_end.remove(&span.end());
-        self.sizes(span, owner).remove(&(span.bytes, span.offset));
+        self.by_end.remove(span.end());
+        self.sizes(span, owner).remove((span.bytes, span.offset));
     }
 
     /// The ranges that end after `offset`, in order.
     pub fn from(&self, offset: u64) -> impl Iterator<Item = (Span, Owner)> {
         self.by_end
-            .range(offset + 1..)
-            .map(|(&end, &(start, owner))| (Span::between(start, end), owner))
+            .from(offset + 1)
+            .map(|(end, (start, owner))| (Span::between(start, end), owner))
     }
 
     pub fn insert(&mut self, span: Span, owner: Owner) {
         let (mut before, mut after) = (None, None);
-        for (&end, &(start, other)) in self.by_end.range(span.offset..).take(2) {
+        for (end, (start, other)) in self.by_end.from(span.offset).take(2) {
             if other == owner && end == span.offset {
                 before = Some(Span::between(start, end));
             } else if other == owner && start == span.end() {
@@ -95,8 +95,7 @@ impl FreeRanges {
             self.unlink(before, owner);
         }
         if let Some(after) = after {
-            self.sizes(after, owner)
-                .remove(&(after.bytes, after.offset));
+            self.sizes(after, owner).remove((after.bytes, after.offset));
         }
         self.link(
             Span::between(before.unwrap_or(span).offset, after.unwrap_or(span).end()),
@@ -107,23 +106,14 @@ impl FreeRanges {
     /// Cuts `bytes` from the smallest single range that `lane` may use.
     pub fn take_best(&mut self, bytes: u64, zone: Zone, lane: Option<LaneId>) -> Option<u64> {
         let best = |lane| {
-            let &range = self.by_size[slot(lane)][zone as usize]
-                .range((bytes, 0)..)
+            let (range, ()) = self.by_size[slot(lane)][zone as usize]
+                .from((bytes, 0))
                 .next()?;
-            Some((range, slot(lane)))
+            Some(range)
         };
         let own = lane.and_then(|_| best(lane));
-        let ((size, offset), slot) = own.into_iter().chain(best(None)).min()?;
-        let sizes = &mut self.by_size[slot][zone as usize];
-        sizes.remove(&(size, offset));
-        if size == bytes {
-            self.by_end.remove(&(offset + size));
-        } else {
-            sizes.insert((size - bytes, offset + bytes));
-            self.by_end
-                .entry(offset + size)
-                .and_modify(|(start, _)| *start += bytes);
-        }
+        let (_, offset) = own.into_iter().chain(best(None)).min()?;
+        self.carve(Span::new(offset, bytes), |_, _| ());
         Some(offset)
     }
 
@@ -159,16 +149,16 @@ impl FreeRanges {
                 best = Some(run);
             }
         };
-        for (range, _) in self
+        let usable = self
             .from(self.layout.large_start)
-            .filter(|(_, owner)| owner.admits(lane))
-        {
+            .filter(|(_, owner)| owner.admits(lane));
+        usable.for_each(|(range, _)| {
             if range.offset == run.end() {
                 run.bytes += range.bytes;
             } else {
                 consider(std::mem::replace(&mut run, range));
             }
-        }
+        });
         consider(run);
         best
     }
@@ -186,8 +176,7 @@ impl FreeRanges {
             if end == range.end() {
                 self.unlink(range, owner);
             } else {
-                self.sizes(range, owner)
-                    .remove(&(range.bytes, range.offset));
+                self.sizes(range, owner).remove((range.bytes, range.offset));
                 self.link(Span::between(end, range.end()), owner);
             }
             self.link(Span::between(range.offset, offset), owner);
@@ -201,22 +190,19 @@ impl FreeRanges {
         // The small zone can hold a million crumbs. Only those that may cover a page, or lie where
         // the zone grows, are worth a look.
         let (smallest, top) = match zone {
-            Zone::Small => (
-                GRANULE / 4,
-                self.by_end.range(..self.layout.large_start).next_back(),
-            ),
+            Zone::Small => (GRANULE / 4, self.by_end.before(self.layout.large_start)),
             Zone::Large => (0, None),
         };
         let mut seeds: Vec<u64> = top
             .filter(|(_, (_, owner))| owner.admits(lane))
-            .map(|(_, &(start, _))| start)
+            .map(|(_, (start, _))| start)
             .into_iter()
             .collect();
         for slot in std::iter::once(0).chain(lane.map(|_| slot(lane))) {
             seeds.extend(
                 self.by_size[slot][zone as usize]
-                    .range((smallest, 0)..)
-                    .map(|&(_, offset)| offset),
+                    .from((smallest, 0))
+                    .map(|((_, offset), ())| offset),
             );
         }
         seeds.sort_unstable();
@@ -227,9 +213,9 @@ impl FreeRanges {
                 continue;
             }
             let (mut start, mut end) = (seed, seed);
-            while let Some(&(before, _)) = self
+            while let Some((before, _)) = self
                 .by_end
-                .get(&start)
+                .get(start)
                 .filter(|(_, owner)| owner.admits(lane))
             {
                 start = before;
@@ -249,14 +235,14 @@ impl FreeRanges {
     pub fn of(&self, lane: Option<LaneId>, bytes: u64) -> impl Iterator<Item = Span> {
         let sizes = self.by_size[slot(lane)]
             .iter()
-            .flat_map(move |sizes| sizes.range((bytes, 0)..));
-        sizes.map(|&(bytes, offset)| Span::new(offset, bytes))
+            .flat_map(move |sizes| sizes.from((bytes, 0)));
+        sizes.map(|((bytes, offset), ())| Span::new(offset, bytes))
     }
 
     /// Gives `heir` what `lane` freed up to `mark`.
     pub fn hand_over(&mut self, lane: LaneId, mark: Mark, heir: Owner) {
         for span in self.of(Some(lane), 0).collect::<Vec<_>>() {
-            let (_, owner) = self.by_end[&span.end()];
+            let (_, owner) = self.by_end.get(span.end()).expect("the indexes agree");
             if matches!(owner, Owner::Lane(_, generation) if generation <= mark) {
                 self.unlink(span, owner);
                 self.insert(span, heir);

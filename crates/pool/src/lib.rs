@@ -15,6 +15,7 @@ mod recent;
 mod release;
 mod site;
 mod slack;
+mod sorted;
 mod space;
 mod usage;
 mod zone;

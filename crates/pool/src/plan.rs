@@ -14,9 +14,14 @@ pub(crate) const LARGEST_PAGE: u64 = 16 << 20;
 /// A zone has at least this many pages, once they are larger than a granule.
 const FEWEST_PAGES: [u64; 2] = [64, 48];
 /// And this many for each free run that the large zone has had at once.
-const PAGES_FOR_EACH_RUN: u64 = 8;
+const PAGES_FOR_EACH_RUN: u64 = 7;
 /// Blocks that share a page strand more of it, so their pages stay this fraction of the zone.
-const FEWEST_SHARED_PAGES: u64 = 256;
+const FEWEST_SHARED_PAGES: u64 = 128;
+
+/// The most that a plan maps past the end of its block.
+pub(crate) const MOST_OVERSHOOT: u64 = 5 * LARGEST_PAGE;
+/// The fraction of the pool that may be unused after growing ahead of need.
+const STRIDE_SHARE: u64 = 64;
 
 /// How freely a plan may take memory from the driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -217,6 +222,20 @@ impl Pool {
             .filter(move |page| page.bytes <= largest_page)
     }
 
+    /// How far to grow ahead of need. The driver's first call after a pause costs as much as five
+    /// pages, so a pool that strands little grows less often.
+    fn stride(&self, bytes: u64, missing: u64) -> u64 {
+        if Zone::for_size(bytes) == Zone::Small {
+            return 0;
+        }
+        let held = self.space.held_bytes() + missing;
+        let unused =
+            (self.usage.held_bytes + missing).saturating_sub(self.usage.live_bytes + bytes);
+        (held / STRIDE_SHARE)
+            .saturating_sub(unused)
+            .min(MOST_OVERSHOOT - LARGEST_PAGE)
+    }
+
     /// The sizes of the pages to create for the `missing` part of a block of `bytes`.
     fn new_pages(&self, bytes: u64, missing: u64, growth: Growth) -> Vec<u64> {
         if missing == 0 {
@@ -230,16 +249,22 @@ impl Pool {
             0
         };
         let pages = FEWEST_PAGES[zone as usize].max(PAGES_FOR_EACH_RUN * runs);
-        let size =
-            page_size((zone_bytes / pages).min((bytes / 2).max(zone_bytes / FEWEST_SHARED_PAGES)));
+        let size = page_size((zone_bytes / pages).min(bytes.max(zone_bytes / FEWEST_SHARED_PAGES)));
+        let stride = if growth == Growth::Ample {
+            self.stride(bytes, missing)
+        } else {
+            0
+        };
+        let ahead = std::iter::repeat_n(size, (stride / size) as usize);
         if bytes < size && growth == Growth::Ample {
-            return vec![size];
+            return ahead.chain([size]).collect();
         }
-        // The last page ends with the block, so that freeing the block frees all these pages.
+        // A page ends with the block, so that freeing the block frees all these pages.
         let granules = missing.div_ceil(GRANULE);
         let count = granules.div_ceil(size / GRANULE);
         (0..count)
             .map(|page| (granules + page) / count * GRANULE)
+            .chain(ahead)
             .collect()
     }
 

@@ -1,7 +1,7 @@
 //! Where in the addresses a plan maps its pages.
 
 use crate::Pool;
-use crate::plan::LARGEST_PAGE;
+use crate::plan::{LARGEST_PAGE, MOST_OVERSHOOT};
 use crate::zone::{GRANULE, Span, Zone};
 
 /// From this size, a block may get a stretch of addresses to itself.
@@ -43,8 +43,7 @@ impl Pool {
     }
 
     fn lengthening(&self, run: Span, bytes: u64) -> Option<Site> {
-        // The last page may reach past the block by almost its own size.
-        let needed = bytes.checked_sub(run.bytes)? + LARGEST_PAGE;
+        let needed = bytes.checked_sub(run.bytes)? + MOST_OVERSHOOT;
         let upwards = self.space.room_after(run.end()) >= needed;
         (upwards || self.space.room_before(run.offset) >= needed).then_some(Site { run, upwards })
     }
@@ -65,7 +64,7 @@ impl Pool {
         let hole = self
             .space
             .holes(zone)
-            .find(|hole| hole.bytes >= bytes + LARGEST_PAGE + 2 * margin)?;
+            .find(|hole| hole.bytes >= bytes + MOST_OVERSHOOT + 2 * margin)?;
         Some(Site {
             run: Span::new(hole.offset + margin, 0),
             upwards: true,
