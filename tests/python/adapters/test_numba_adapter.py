@@ -102,6 +102,7 @@ def test_closing_frees_live_arrays_and_the_program_goes_on(managed, pool):
     program = """
         stale = array(600)
         cuda.close()
+        use_card(0)  # cuda.core remembers the old context, and does not retain it again.
         fresh = cuda.to_device(numpy.arange(5))
         assert used_mib() < 100
         del stale
