@@ -4,6 +4,7 @@
 //! and waits with a deadline.
 
 use std::ffi::CStr;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
@@ -44,6 +45,16 @@ static DESK: Mutex<Desk> = Mutex::new(Desk {
     inside_torch: 0,
 });
 static CHANGED: Condvar = Condvar::new();
+static ALLOCATING: AtomicUsize = AtomicUsize::new(0);
+
+/// Keeps ticks away while the driver allocates. A tick reads PyTorch's figures under its lock, and
+/// would be stuck there, holding the GIL, just when that allocation needs the keeper.
+pub fn without_ticks<T>(allocate: impl FnOnce() -> T) -> T {
+    ALLOCATING.fetch_add(1, Ordering::SeqCst);
+    let result = allocate();
+    ALLOCATING.fetch_sub(1, Ordering::SeqCst);
+    result
+}
 
 fn change(change: impl FnOnce(&mut Desk)) {
     if process::is_fork() {
@@ -95,7 +106,8 @@ fn serve() {
             (false, 0) => TICK,
         };
         desk.taken = desk.asked;
-        if let Some(keeper) = desk.keeper.filter(|_| process::is_running()) {
+        let due = reason != TICK || ALLOCATING.load(Ordering::SeqCst) == 0;
+        if let Some(keeper) = desk.keeper.filter(|_| due && process::is_running()) {
             desk.calling = true;
             parking_lot::MutexGuard::unlocked(&mut desk, || keeper(reason, started));
             desk.calling = false;

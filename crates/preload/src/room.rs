@@ -4,6 +4,7 @@ use ebbtide_cuda::sys::{self, CUresult};
 use ebbtide_manager::process;
 
 use crate::hooks::Call;
+use crate::keeper;
 
 /// Forwards a call that needs `bytes`, or an unknown amount if 0, on the card that `card` names.
 #[inline]
@@ -59,5 +60,5 @@ pub fn counted(
         }
         result
     };
-    forward(&call.with(attempt), bytes, || Some(card))
+    keeper::without_ticks(|| forward(&call.with(attempt), bytes, || Some(card)))
 }

@@ -3,6 +3,7 @@
 mod buffers;
 mod errors;
 mod giving_back;
+mod limits;
 mod no_driver;
 mod streams;
 mod support;

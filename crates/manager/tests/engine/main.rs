@@ -21,6 +21,7 @@ mod cards;
 mod costs;
 mod failures;
 mod limits;
+mod loose;
 mod pattern;
 mod random;
 mod resets;
