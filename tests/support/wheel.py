@@ -1,0 +1,7 @@
+"""Where the wheel has put its parts, in the environment that scripts/test makes."""
+
+import sysconfig
+from pathlib import Path
+
+COMMAND = Path(sysconfig.get_path("scripts"), "ebbtide")
+PACKAGE = Path(sysconfig.get_path("platlib"), "ebbtide").resolve()
