@@ -1,0 +1,52 @@
+"""`--spill`: past the card or the limit, pooled blocks get host pages."""
+
+import pytest
+
+from support.cards import FOR_EVER
+
+pytestmark = pytest.mark.whole_card
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("2GiB", id="past_the_limit"),
+        pytest.param(None, id="past_the_card"),
+    ]
+)
+def play(request, card):
+    def play(*words, spill="512MiB", **options):
+        return card.play("spill", *words, limit=request.param, spill=spill, **options).passed()
+
+    return play
+
+
+def notices(outcome):
+    said = [line for line in outcome.messages if line.startswith("ebbtide: ")]
+    return [line for line in said if "out of memory" not in line]
+
+
+@pytest.mark.parametrize("kind", ["ordered", "plain"])
+def test_spilled_blocks_keep_their_data_and_are_counted_and_announced_once(play, kind):
+    (notice,) = play("data_and_statistics", kind).messages
+    assert "host memory" in notice
+
+
+def test_no_more_than_the_size_given_spills(play):
+    assert len(notices(play("cap", keep=FOR_EVER))) == 1
+
+
+def test_new_blocks_go_to_the_card_once_it_has_room(play):
+    play("new_blocks_go_back_to_the_card")
+
+
+def test_nothing_spills_while_freed_memory_would_do(play):
+    play("freed_memory_is_used_first", keep=FOR_EVER).passed_quietly()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("ordered", {"spill": None}), ("plain", {"pool": "auto"}), ("page", {})],
+    ids=["off_by_default", "not_pooled", "the_programs_own_pages"],
+)
+def test_only_pooled_blocks_spill_and_only_when_asked(play, kind, options):
+    assert notices(play("refused", kind, **options)) == []
