@@ -16,6 +16,10 @@ SHORT_PATIENCE_S = 4.0
 BUSY_KEEPS = 8
 
 
+def _is_idle(wait_s: float) -> bool:
+    return _caches.when_idle(lambda: None, wait_s)
+
+
 class Keeper:
     """A process is quiet once, for `keep_s`, no tick has seen an allocation or a busy GPU."""
 
@@ -39,13 +43,17 @@ class Keeper:
 
     def _tick(self) -> None:
         now = self._clock()
+        # Reading takes PyTorch's lock with the GIL held, and its holder may be waiting for the GPU.
+        if any(a.may_block_reading() for a in _caches.adapters) and not _is_idle(0):
+            self._busy_at = now
+            return
         readings = _caches.read(_caches.adapters)
         full = _caches.worth_emptying(readings)
         activity = {adapter: reading.activity for adapter, reading in readings.items()}
         moved, self._activity = activity != self._activity, activity
 
         # With nothing cached the GPU is not looked at, so it may have been busy.
-        if moved or not full or not _caches.when_idle(lambda: None, GLANCE_S):
+        if moved or not full or not _is_idle(GLANCE_S):
             self._busy_at = now
         elif now - self._busy_at >= self._keep_s:
             self._empty(full)

@@ -118,4 +118,4 @@ class CupyAllocator:
         """Caps `used_bytes`. 0 is no limit."""
 
     def release_captured(self) -> None:
-        """Lets go of what streams that have captured keep for their graphs."""
+        """Lets go of what streams that have captured keep on the current card."""

@@ -22,8 +22,9 @@ pub const SHORT: i32 = 1;
 /// The same, where PyTorch's allocator made that call and so may hold its lock.
 pub const SHORT_INSIDE_TORCH: i32 = 2;
 
-/// Empties the frameworks' caches. It calls `started` as soon as it has the GIL.
-pub type Keeper = extern "C" fn(reason: i32, started: extern "C" fn());
+/// Empties the frameworks' caches. It calls `started` as soon as it has the GIL, and
+/// goes on only if that says so.
+pub type Keeper = extern "C" fn(reason: i32, started: extern "C" fn() -> bool);
 
 /// The settings in effect.
 #[repr(C)]

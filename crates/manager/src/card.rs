@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use ebbtide_cuda::sys::{self, CUdevice};
 use ebbtide_cuda::{Driver, Reservation};
@@ -47,6 +48,8 @@ pub(crate) struct Card {
     pub driver_calls: AtomicU64,
     /// A trim gave up waiting for the GPU, and the background thread is to finish it.
     pub trim_owed: AtomicBool,
+    /// When a request last waited for the GPU in vain.
+    pub gave_up_at: Mutex<Option<Instant>>,
     can_map: bool,
 }
 
@@ -120,6 +123,7 @@ impl Card {
             range: OnceLock::new(),
             driver_calls: AtomicU64::new(0),
             trim_owed: AtomicBool::new(false),
+            gave_up_at: Mutex::new(None),
             can_map: true,
         }
     }

@@ -72,7 +72,7 @@ impl Engine {
 
     fn give_back(&self, keep: Duration) {
         let tick = tick_for(keep);
-        let mut watches: HashMap<usize, Watch> = HashMap::new();
+        let mut watches: HashMap<(usize, bool), Watch> = HashMap::new();
         loop {
             thread::park_timeout(tick);
             let Some(_turn) = process::background_turn()
@@ -81,12 +81,14 @@ impl Engine {
                 return;
             };
             for card in self.cards_in_use() {
-                let watch = watches.entry(card.index()).or_insert_with(|| Watch {
-                    allocations: 0,
-                    active_at: Instant::now(),
-                    history: VecDeque::new(),
-                    aged: Mark::NEVER,
-                });
+                let watch = watches
+                    .entry((card.index(), card.is_twin()))
+                    .or_insert_with(|| Watch {
+                        allocations: 0,
+                        active_at: Instant::now(),
+                        history: VecDeque::new(),
+                        aged: Mark::NEVER,
+                    });
                 if catch_unwind(AssertUnwindSafe(|| self.visit(card, watch, keep))).is_err() {
                     return;
                 }

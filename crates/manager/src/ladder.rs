@@ -17,6 +17,8 @@ use crate::{Engine, Error, Shortage, Sight, process};
 /// How long a request waits for the GPU to finish with pending memory before it fails.
 pub const LADDER_PATIENCE: Duration = Duration::from_secs(10);
 
+const SECOND_PATIENCE: Duration = Duration::from_millis(100);
+
 /// The lane of a request, and its stream if that may be made to wait for another.
 type Order = Option<(Arc<Lane>, Option<Stream>)>;
 
@@ -171,7 +173,16 @@ impl Engine {
             Err(Refusal::Short { .. }) => {}
         }
         // Rung 1: pending frees. Free pages need no rung here, since a plan moves them.
-        let mut waiting = Waiting::new(LADDER_PATIENCE);
+        // A request comes back here after each later rung, and does not sit out the same wait again.
+        let tired = card
+            .gave_up_at
+            .lock()
+            .is_some_and(|at| at.elapsed() < LADDER_PATIENCE);
+        let mut waiting = Waiting::new(if tired {
+            SECOND_PATIENCE
+        } else {
+            LADDER_PATIENCE
+        });
         while could_fit(&card.shortage(request.bytes), 0) {
             match self.take_pending(card, range, request, order) {
                 Ok(offset) => return Ok(Some(offset)),
@@ -184,6 +195,9 @@ impl Engine {
             }
             card.pager.lock().unmap_retired(card, range, usize::MAX)?;
             if !waiting.goes_on(self) {
+                if !tired && Instant::now() >= waiting.deadline {
+                    *card.gave_up_at.lock() = Some(Instant::now());
+                }
                 break;
             }
         }

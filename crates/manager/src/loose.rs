@@ -45,13 +45,26 @@ impl Engine {
         let (context, index) = self.current()?;
         let (card, key) = (self.card(index)?, StreamKey::loose(context, stream));
         let may_capture = self.options.sight == Sight::Blind || self.gate.is_capturing();
-        if may_capture && stream != Stream::LEGACY && self.driver.stream_is_capturing(stream)? {
+        let captured =
+            may_capture && stream != Stream::LEGACY && self.driver.stream_is_capturing(stream)?;
+        if captured {
             self.keep_private(stream)?;
         }
         let address = match rungs {
-            Some(rungs) => Some(self.climb(card, context, bytes, rungs, |card| {
-                Ok(Some((loose_lane(card, context, key), None)))
-            })?),
+            Some(rungs) => {
+                // Without hooks, this is all that the gate ever hears of the capture.
+                let unseen = captured && self.options.sight == Sight::Blind;
+                if unseen {
+                    self.gate.close().into_capture(key, Some(context));
+                }
+                let address = self.climb(card, context, bytes, rungs, |card| {
+                    Ok(Some((loose_lane(card, context, key), None)))
+                });
+                if unseen {
+                    self.gate.end_capture(key);
+                }
+                Some(address?)
+            }
             None => card
                 .range
                 .get()
@@ -100,9 +113,13 @@ impl Engine {
         Ok(())
     }
 
-    /// Lets go of what captured streams keep. They stay private for what is freed later.
+    /// Lets go of what captured streams keep on the current context's card. They stay private for
+    /// what is freed later.
     pub fn release_private(&self) {
-        for card in self.cards_in_use().filter(|_| crate::process::is_running()) {
+        let Ok((_, index)) = self.current() else {
+            return;
+        };
+        for card in self.cards_in_use().filter(|card| card.index() == index) {
             card.with_pool(|pool| pool.give_up_private(card.unordered));
         }
     }

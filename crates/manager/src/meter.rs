@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 
 use ebbtide_cuda::Driver;
 use ebbtide_cuda::sys::CUdevice;
+use ebbtide_pool::GRANULE;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::{Device, Nvml};
 
@@ -49,17 +50,41 @@ fn process_bytes(device: &Device<'_>) -> Option<u64> {
     }
 }
 
+/// Blocks of up to half a granule share one, and others have whole ones.
+fn rounding(bytes: u64) -> u64 {
+    if bytes > GRANULE / 2 {
+        bytes.next_multiple_of(GRANULE) - bytes
+    } else {
+        0
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Meter {
     context_bytes: u64,
     /// What the card had in use beyond what we held, then. While that stands, so does the context.
     measured_at: Option<u64>,
     creation_bytes: Option<u64>,
+    /// What the driver has added to the forwarded blocks, in rounding them up.
+    rounding_bytes: u64,
 }
 
 impl Meter {
     pub fn context_bytes(&self) -> u64 {
         self.context_bytes
+    }
+
+    pub fn add_forwarded(&mut self, bytes: u64) {
+        self.rounding_bytes += rounding(bytes);
+    }
+
+    pub fn remove_forwarded(&mut self, bytes: u64) {
+        self.rounding_bytes -= rounding(bytes);
+    }
+
+    /// The card's last context has ended.
+    pub fn forget_contexts(&mut self) {
+        (self.context_bytes, self.measured_at, self.creation_bytes) = (0, None, None);
     }
 
     /// Does nothing unless the current context is on the card.
@@ -83,7 +108,7 @@ impl Meter {
         let plausible = self
             .creation_bytes
             .map_or(UNSEEN_BYTES, |bytes| bytes + GROWTH_BYTES);
-        self.context_bytes = own.unwrap_or(beyond.min(plausible));
+        self.context_bytes = own.unwrap_or(beyond.min(plausible + self.rounding_bytes));
         self.measured_at = (read() == Some((held, beyond))).then_some(beyond);
     }
 }

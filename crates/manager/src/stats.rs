@@ -106,7 +106,9 @@ impl Engine {
 
     /// Counts memory that the driver serves itself.
     pub fn add_forwarded(&self, card: usize, bytes: u64) -> Result<(), Error> {
-        self.card(card)?.with_pool(|pool| pool.add_forwarded(bytes));
+        let card = self.card(card)?;
+        card.budget.meter.lock().add_forwarded(bytes);
+        card.with_pool(|pool| pool.add_forwarded(bytes));
         Ok(())
     }
 
@@ -114,6 +116,7 @@ impl Engine {
     pub fn remove_forwarded(&self, card: usize, bytes: u64) {
         if let Some(card) = self.card_in_use(card) {
             card.with_pool(|pool| pool.remove_forwarded(bytes));
+            card.budget.meter.lock().remove_forwarded(bytes);
         }
     }
 }

@@ -131,6 +131,9 @@ impl Engine {
         self.gate.end_captures_in(context);
         for card in self.cards_in_use() {
             card.round.lock().forget(context);
+            if self.contexts.reaching(&[card.device], &[]).is_empty() {
+                card.budget.meter.lock().forget_contexts();
+            }
             let lanes: Vec<_> = {
                 let lanes = &mut card.state.lock().lanes;
                 lanes.close_all_in(context);

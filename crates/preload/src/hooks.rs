@@ -15,7 +15,7 @@ use ebbtide_manager::process;
 
 use crate::resolve::{self, Real};
 use crate::state::{self, State};
-use crate::{alloc, lifecycle, pages, pools, queries, room};
+use crate::{alloc, keeper, lifecycle, pages, pools, queries, room};
 
 /// An argument that is only passed on.
 type Ptr = *mut c_void;
@@ -133,7 +133,7 @@ hooks! { |call|
     cuMemFreeAsync / cuMemFreeAsync_ptsz(address: CUdeviceptr, stream: CUstream) => alloc::free_on_stream(&call, address, call.stream(stream));
     cuMemAlloc_v2(out: *mut CUdeviceptr, bytes: usize) => alloc::plain(&call, out, bytes);
     cuMemAllocPitch_v2(out: *mut CUdeviceptr, pitch: *mut usize, width: usize, height: usize, element: c_uint) => alloc::pitched(&call, out, pitch, width, height);
-    cuMemFree_v2(address: CUdeviceptr) => alloc::free(&call, address);
+    cuMemFree_v2(address: CUdeviceptr) => keeper::without_ticks(|| alloc::free(&call, address));
 
     cuMemCreate(out: *mut u64, bytes: usize, properties: *const CUmemAllocationProp, flags: u64) => pages::create(&call, out, bytes, properties);
     cuMemRetainAllocationHandle(out: *mut u64, address: u64) => pages::retain(&call, out, address);

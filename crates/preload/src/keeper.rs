@@ -47,13 +47,19 @@ static DESK: Mutex<Desk> = Mutex::new(Desk {
 static CHANGED: Condvar = Condvar::new();
 static ALLOCATING: AtomicUsize = AtomicUsize::new(0);
 
-/// Keeps ticks away while the driver allocates. A tick reads PyTorch's figures under its lock, and
-/// would be stuck there, holding the GIL, just when that allocation needs the keeper.
-pub fn without_ticks<T>(allocate: impl FnOnce() -> T) -> T {
+/// Keeps ticks away while the driver allocates or frees. A tick reads PyTorch's figures under its lock, and
+/// would be stuck there, holding the GIL, while that call waits for the GPU or the keeper.
+pub fn without_ticks<T>(call: impl FnOnce() -> T) -> T {
     ALLOCATING.fetch_add(1, Ordering::SeqCst);
-    let result = allocate();
+    let result = call();
     ALLOCATING.fetch_sub(1, Ordering::SeqCst);
     result
+}
+
+impl Desk {
+    fn is_due(&self) -> bool {
+        self.answered < self.taken || ALLOCATING.load(Ordering::SeqCst) == 0
+    }
 }
 
 fn change(change: impl FnOnce(&mut Desk)) {
@@ -90,10 +96,12 @@ pub fn note_context() {
 }
 
 fn serve() {
-    extern "C" fn started() {
+    extern "C" fn started() -> bool {
         let mut desk = DESK.lock();
         desk.started = desk.taken;
         CHANGED.notify_all();
+        // Asked again, since the GIL may have come from a thread that was on its way to the driver.
+        desk.is_due()
     }
     let tick = tick_for(state::settings().0.keep);
     let mut desk = DESK.lock();
@@ -106,8 +114,11 @@ fn serve() {
             (false, 0) => TICK,
         };
         desk.taken = desk.asked;
-        let due = reason != TICK || ALLOCATING.load(Ordering::SeqCst) == 0;
-        if let Some(keeper) = desk.keeper.filter(|_| due && process::is_running()) {
+
+        if let Some(keeper) = desk
+            .keeper
+            .filter(|_| desk.is_due() && process::is_running())
+        {
             desk.calling = true;
             parking_lot::MutexGuard::unlocked(&mut desk, || keeper(reason, started));
             desk.calling = false;

@@ -10,9 +10,11 @@ use crate::library::bridge;
 /// Only locked with the GIL held, and never across a call.
 static KEEPER: Mutex<Option<Py<PyAny>>> = Mutex::new(None);
 
-extern "C" fn call_keeper(reason: i32, started: extern "C" fn()) {
+extern "C" fn call_keeper(reason: i32, started: extern "C" fn() -> bool) {
     Python::try_attach(|py| {
-        started();
+        if !started() {
+            return;
+        }
         let keeper = KEEPER
             .lock()
             .unwrap_or_else(PoisonError::into_inner)

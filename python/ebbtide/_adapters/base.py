@@ -58,6 +58,10 @@ class Adapter:
         """Takes the framework over as far as it can, and says what was missed, if anything."""
         return None
 
+    def may_block_reading(self) -> bool:
+        """Whether `read` takes a lock that another thread may hold while it waits for the GPU."""
+        return False
+
     def read(self) -> Reading:
         """Runs on any thread, several times a second. It starts no driver and makes no context."""
         return Reading(None, {})

@@ -116,6 +116,10 @@ class Allocator:
                 return self._fast.attempt(size, may_spill)
             except _native.OutOfMemory as error:
                 refusal = str(error)
+        # Before it fails, CuPy's own pool too lets go of what captured streams have freed.
+        if _native.ever_captured() and not self._cuda.get_current_stream().is_capturing():
+            self.release_captured()
+            return self._fast.attempt(size, True)
         raise _native.OutOfMemory(refusal)
 
     def _out_of_memory(self, size: int, card: int) -> Exception:

@@ -27,10 +27,17 @@ class TorchAdapter(Adapter):
         if wanted and cls.knows(_version_on_disk(spec)):
             _CONFIGURATION.set_default("backend:cudaMallocAsync")
 
+    def _has_a_cache(self) -> bool:
+        cuda = self.module.cuda
+        return bool(cuda.is_initialized() and cuda.get_allocator_backend() == "native")
+
+    def may_block_reading(self) -> bool:
+        return self._has_a_cache()
+
     def read(self) -> Reading:
         cuda = self.module.cuda
-        # The other backends have no cache of their own, and reading them can make a context.
-        if not cuda.is_initialized() or cuda.get_allocator_backend() != "native":
+        # Reading one of the other backends can make a context.
+        if not self._has_a_cache():
             return Reading(0, {})
         allocations, cached = 0, {}
         for card in range(cuda.device_count()):
