@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use ebbtide_pool::GRANULE;
 use ebbtide_settings::{Bytes, Size};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::card::Card;
 use crate::meter::Meter;
+use crate::pager::Pager;
 use crate::process::say;
 use crate::{Engine, Error, Shortage, TRIM_PATIENCE};
 
@@ -37,8 +38,7 @@ pub(crate) struct Budget {
     pub limit_bytes: AtomicU64,
     /// The most that may be held.
     pub capacity_bytes: AtomicU64,
-    /// Admitted, and on its way to the driver.
-    promised_bytes: AtomicU64,
+
     pub meter: Mutex<Meter>,
     over: AtomicBool,
 }
@@ -48,23 +48,17 @@ impl Budget {
         Self {
             limit_bytes: limit_bytes.into(),
             capacity_bytes: capacity_bytes.into(),
-            promised_bytes: 0.into(),
+
             meter: Mutex::default(),
             over: false.into(),
         }
     }
 }
 
-/// Room under the limit, kept for a forwarded request until it has been counted.
-pub struct Promise<'e>(&'e Budget, u64);
+/// Keeps everyone else from taking memory on the card until a forwarded request has been counted.
+pub struct Promise<'e>(#[expect(dead_code, reason = "held for its drop")] MutexGuard<'e, Pager>);
 
-impl Drop for Promise<'_> {
-    fn drop(&mut self) {
-        self.0.promised_bytes.fetch_sub(self.1, Ordering::SeqCst);
-    }
-}
-
-/// These need the pager's lock, under which what the pool holds cannot change.
+/// These need the pager's lock, under which what is held cannot grow.
 impl Card {
     pub(crate) fn limit_bytes(&self) -> Option<u64> {
         Some(self.budget.limit_bytes.load(Ordering::Relaxed)).filter(|&limit| limit != NO_LIMIT)
@@ -72,15 +66,14 @@ impl Card {
 
     pub(crate) fn context_bytes(&self) -> u64 {
         let mut meter = self.budget.meter.lock();
-        // Memory that the driver has given but we have not counted yet would pass for context.
-        if self.budget.promised_bytes.load(Ordering::SeqCst) == 0 {
-            meter.measure(self);
-        }
+        meter.measure(self);
         meter.context_bytes()
     }
 
     /// How much more may be taken from the driver, and the bound that says so.
     pub(crate) fn room(&self) -> (u64, u64) {
+        // Read first: a block that the driver frees meanwhile must not drop out of both figures.
+        let held = self.with_pool(|pool| pool.usage().held_bytes);
         let limit = self
             .limit_bytes()
             .map(|limit| (limit.saturating_sub(self.context_bytes()), limit));
@@ -88,12 +81,7 @@ impl Card {
         let (most_held, bound) = limit
             .unwrap_or((NO_LIMIT, NO_LIMIT))
             .min((capacity, capacity));
-        // In this order, since a promise is counted as held before it is dropped.
-        let promised = self.budget.promised_bytes.load(Ordering::SeqCst);
-        (
-            most_held.saturating_sub(promised + self.with_pool(|pool| pool.usage().held_bytes)),
-            bound,
-        )
+        (most_held.saturating_sub(held), bound)
     }
 
     /// Takes the pager's lock itself.
@@ -151,16 +139,11 @@ impl Engine {
     pub fn promise(&self, card: usize, bytes: u64) -> Result<Option<Promise<'_>>, Error> {
         let card = self.card(card)?;
         self.start_background();
-        let _pager = card.pager.lock();
-        let bytes = bytes
-            .checked_next_multiple_of(GRANULE)
-            .filter(|&bytes| bytes <= card.room().0.min(card.total_bytes));
-        Ok(bytes.map(|bytes| {
-            card.budget
-                .promised_bytes
-                .fetch_add(bytes, Ordering::SeqCst);
-            Promise(&card.budget, bytes)
-        }))
+        let pager = card.pager.lock();
+        let taken = bytes.checked_next_multiple_of(GRANULE);
+        Ok(taken
+            .is_some_and(|taken| taken <= card.room().0)
+            .then(|| Promise(pager)))
     }
 
     /// What the limit leaves, and the limit, where there is one. It counts no cache as free.

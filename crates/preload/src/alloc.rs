@@ -131,8 +131,8 @@ pub unsafe fn plain(
     forward_plain(call, bytes, || (unsafe { *out }, bytes))
 }
 
-/// The most that the driver pads a row by.
-const PITCH_UNIT: usize = 511;
+/// What the driver rounds a row up to.
+const PITCH_UNIT: usize = 512;
 
 /// The pitch is the driver's to choose, so this is never pooled.
 pub unsafe fn pitched(
@@ -145,7 +145,10 @@ pub unsafe fn pitched(
     // SAFETY: both are read only after the driver has written through them.
     forward_plain(
         call,
-        width.saturating_add(PITCH_UNIT).saturating_mul(height) as u64,
+        width
+            .checked_next_multiple_of(PITCH_UNIT)
+            .unwrap_or(width)
+            .saturating_mul(height) as u64,
         || unsafe { (*out, (*pitch * height) as u64) },
     )
 }

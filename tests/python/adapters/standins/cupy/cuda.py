@@ -95,7 +95,7 @@ class Stream:
 
 
 def get_current_stream():
-    return SimpleNamespace(ptr=0)
+    return SimpleNamespace(ptr=0, is_capturing=lambda: False)
 
 
 def get_allocator():
