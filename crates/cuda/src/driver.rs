@@ -163,32 +163,4 @@ impl Driver {
         unsafe { call!(self, cuDeviceGetDefaultMemPool(&mut pool, device)) }?;
         Ok(pool as usize)
     }
-
-    /// What a card's default memory pool holds and does not use.
-    pub fn default_pool_cached_bytes(&self, device: CUdevice) -> Result<u64, Error> {
-        let (pool, mut reserved, mut used) = (self.default_pool(device)? as *mut c_void, 0, 0);
-        // SAFETY: both attributes are 64 bits wide, and the outputs are locals.
-        unsafe {
-            call!(
-                self,
-                cuMemPoolGetAttribute(
-                    pool,
-                    sys::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
-                    &mut reserved
-                )
-            )?;
-            call!(
-                self,
-                cuMemPoolGetAttribute(pool, sys::CU_MEMPOOL_ATTR_USED_MEM_CURRENT, &mut used)
-            )?;
-        }
-        Ok(reserved.saturating_sub(used))
-    }
-
-    /// Makes a card's default memory pool release all that it can.
-    pub fn trim_default_pool(&self, device: CUdevice) -> Result<(), Error> {
-        let pool = self.default_pool(device)? as *mut c_void;
-        // SAFETY: a default pool lives as long as the process.
-        unsafe { call!(self, cuMemPoolTrimTo(pool, 0)) }
-    }
 }

@@ -5,6 +5,7 @@ mod context;
 mod driver;
 mod error;
 mod memory;
+mod pool;
 mod stream;
 pub mod sys;
 
@@ -12,4 +13,5 @@ pub use context::{Context, Entered, Relaxed};
 pub use driver::{Driver, LIBRARY, Lookup};
 pub use error::{Error, LoadError};
 pub use memory::{Allocation, Page, Reservation};
+pub use pool::DriverPool;
 pub use stream::{Event, OwnedStream, Stream};

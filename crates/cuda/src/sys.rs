@@ -99,6 +99,14 @@ pub struct CUmemAccessDesc {
     pub flags: c_int,
 }
 
+/// The fields of a pool's properties up to its location. Only ever read through a pointer.
+#[repr(C)]
+pub struct CUmemPoolProps {
+    pub allocType: c_int,
+    pub handleTypes: c_int,
+    pub location: CUmemLocation,
+}
+
 /// The fields of a launch's configuration up to its stream. Only ever read through a pointer.
 #[repr(C)]
 pub struct CUlaunchConfig {

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use crate::budget::{DefaultLimit, NO_LIMIT};
 use crate::card::Card;
 use crate::contexts::Contexts;
+use crate::driver_pools::ExplicitPools;
 use crate::gate::{Gate, Pass};
 use crate::giveback::Background;
 use crate::ladder::Rungs;
@@ -93,6 +94,7 @@ pub struct Engine {
     pub(crate) this: Weak<Self>,
     pub(crate) default_limit: DefaultLimit,
     pub(crate) spilling: Mutex<()>,
+    pub(crate) explicit_pools: ExplicitPools,
     /// Each card, and after it its twin for spilled blocks.
     cards: [OnceLock<Box<Card>>; 2 * MAX_CARDS],
     /// How many of those are, or come before one that is, in use.
@@ -113,6 +115,7 @@ impl Engine {
             this: this.clone(),
             default_limit: DefaultLimit::new(options.limit),
             spilling: Mutex::new(()),
+            explicit_pools: Mutex::default(),
             cards: std::array::from_fn(|_| OnceLock::new()),
             card_count: AtomicUsize::new(0),
             homes: std::array::from_fn(|_| AtomicU8::new(0)),

@@ -58,31 +58,4 @@ impl Engine {
         let _entered = context.map(|context| self.driver.enter(context));
         action()
     }
-
-    /// Empties the driver's own default pool, which serves whatever we forward or cannot see.
-    pub(crate) fn trim_driver_pool(
-        &self,
-        card: &Card,
-        waiting: &mut Waiting,
-    ) -> Result<u64, Error> {
-        // A card that has no such pool has nothing in it.
-        let cached = || {
-            self.driver
-                .default_pool_cached_bytes(card.device)
-                .unwrap_or(0)
-        };
-        let before = if card.is_twin() { 0 } else { cached() };
-        if before == 0 {
-            return Ok(0);
-        }
-        // The driver lets go only of frees that a synchronisation has shown it to be complete.
-        if self.fence_card(card, waiting, |_| true)?
-            && let Some(_pass) = self.pass()
-        {
-            let mut contexts = self.contexts.reaching(&[card.device], &[]).into_iter();
-            contexts.try_for_each(|context| self.driver.synchronize(context))?;
-        }
-        self.driver.trim_default_pool(card.device)?;
-        Ok(before.saturating_sub(cached()))
-    }
 }

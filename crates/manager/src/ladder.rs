@@ -86,7 +86,7 @@ impl Engine {
             let relaxed = self.driver.relax();
             let trimmed = bytes <= card.total_bytes
                 && self
-                    .trim_driver_pool(card, &mut Waiting::new(LADDER_PATIENCE))
+                    .trim_driver_pools(card, &mut Waiting::new(LADDER_PATIENCE))
                     .is_ok_and(|bytes| bytes > 0);
             drop(relaxed);
             if emptied || trimmed {
@@ -256,14 +256,7 @@ impl Engine {
             // even if the trim has found nothing.
             retry()
         };
-        let own = |card: &Card| {
-            could_fit(
-                &card.shortage(bytes),
-                self.driver
-                    .default_pool_cached_bytes(card.device)
-                    .unwrap_or(0),
-            )
-        };
+        let own = |card: &Card| could_fit(&card.shortage(bytes), self.driver_cached_bytes(card));
         // First what needs no waiting, then the pending frees too.
         let answered = [Duration::ZERO, LADDER_PATIENCE]
             .into_iter()

@@ -7,6 +7,7 @@
 mod budget;
 mod card;
 mod contexts;
+mod driver_pools;
 mod engine;
 mod error;
 mod gate;

@@ -13,7 +13,7 @@ use crate::{Engine, Error, process};
 pub const TRIM_PATIENCE: Duration = Duration::from_secs(5);
 
 impl Engine {
-    /// Releases every free page of one card, or of all, and empties the driver's default pools.
+    /// Releases every free page of one card, or of all, and empties the driver's own pools.
     /// Returns how much that was. It waits for the GPU for at most `patience`.
     pub fn trim(&self, card: Option<usize>, patience: Duration) -> Result<u64, Error> {
         if !process::is_running() {
@@ -36,7 +36,7 @@ impl Engine {
     }
 
     pub(crate) fn trim_all_of(&self, card: &Card, waiting: &mut Waiting) -> Result<u64, Error> {
-        let released = self.trim_pool(card, 0, waiting)? + self.trim_driver_pool(card, waiting)?;
+        let released = self.trim_pool(card, 0, waiting)? + self.trim_driver_pools(card, waiting)?;
         Ok(if card.is_twin() { 0 } else { released })
     }
 

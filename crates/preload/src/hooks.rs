@@ -9,7 +9,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use ebbtide_cuda::Stream;
 use ebbtide_cuda::sys::{
     self, CUcontext, CUdevice, CUdeviceptr, CUlaunchConfig, CUmemAccessDesc, CUmemAllocationProp,
-    CUmemLocation, CUmemoryPool, CUresult, CUstream,
+    CUmemLocation, CUmemPoolProps, CUmemoryPool, CUresult, CUstream,
 };
 use ebbtide_manager::process;
 
@@ -143,6 +143,7 @@ hooks! { |call|
 
     cuDeviceSetMemPool(device: CUdevice, pool: CUmemoryPool) => pools::choose(&call, CUmemLocation::device(device), pool);
     cuMemSetMemPool(location: *const CUmemLocation, kind: c_int, pool: CUmemoryPool) => pools::choose_for(&call, location, kind, pool);
+    cuMemPoolCreate(out: *mut CUmemoryPool, properties: *const CUmemPoolProps) => pools::create(&call, out, properties);
     cuMemPoolDestroy(pool: CUmemoryPool) => pools::destroy(&call, pool);
     cuMemPoolGetAttribute(pool: CUmemoryPool, attribute: c_int, value: Ptr) => pools::attribute(&call, pool, attribute, value);
     cuMemPoolSetAttribute(pool: CUmemoryPool, attribute: c_int, value: Ptr) => pools::set_attribute(&call, pool, attribute);

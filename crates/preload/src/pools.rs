@@ -4,10 +4,11 @@
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use ebbtide_cuda::Context;
 use ebbtide_cuda::sys::{
-    self, CUcontext, CUdevice, CUmemAccessDesc, CUmemLocation, CUmemoryPool, CUresult,
+    self, CUcontext, CUdevice, CUmemAccessDesc, CUmemLocation, CUmemPoolProps, CUmemoryPool,
+    CUresult,
 };
+use ebbtide_cuda::{Context, DriverPool};
 use ebbtide_manager::{Engine, MAX_CARDS, Peak, process};
 use ebbtide_settings::PoolMode;
 
@@ -100,8 +101,29 @@ pub fn choose(
     result
 }
 
+/// # Safety
+/// The arguments must be those of the call, here and below.
+pub unsafe fn create(
+    call: &Call<impl Fn() -> CUresult>,
+    out: *mut CUmemoryPool,
+    properties: *const CUmemPoolProps,
+) -> CUresult {
+    let result = call.forward();
+    if result == sys::CUDA_SUCCESS {
+        // SAFETY: the driver has just read the one and written the other.
+        let (location, pool) = unsafe { ((*properties).location, DriverPool::from_raw(*out)) };
+        location
+            .card()
+            .inspect(|&card| call.state.engine.note_pool(card, pool));
+    }
+    result
+}
+
 /// Destroying a card's current pool makes its default pool current again.
-pub fn destroy(call: &Call<impl Fn() -> CUresult>, pool: CUmemoryPool) -> CUresult {
+pub unsafe fn destroy(call: &Call<impl Fn() -> CUresult>, pool: CUmemoryPool) -> CUresult {
+    // SAFETY: the handle is only compared.
+    let handle = unsafe { DriverPool::from_raw(pool) };
+    call.state.engine.forget_pool(handle);
     let result = call.forward();
     if result == sys::CUDA_SUCCESS {
         for replacement in &call.state.default_pools.replacements {
@@ -116,8 +138,6 @@ pub fn destroy(call: &Call<impl Fn() -> CUresult>, pool: CUmemoryPool) -> CUresu
     result
 }
 
-/// # Safety
-/// The arguments must be those of the call, here and below.
 pub unsafe fn choose_for(
     call: &Call<impl Fn() -> CUresult>,
     location: *const CUmemLocation,
