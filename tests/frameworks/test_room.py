@@ -61,7 +61,7 @@ def test_garbage_is_collected_before_a_request_fails(figures):
     )
 )
 def test_a_new_thread_gets_a_cublas_handle_though_a_cache_fills_the_card(figures):
-    assert figures["free_when_full_bytes"] < 64 * MIB
+    assert figures["refused_bytes"] < 64 * MIB
     assert figures["verdict"] == "works"
 
 

@@ -40,6 +40,11 @@ impl Engine {
         Ok(true)
     }
 
+    /// Whether the hooks have seen a capture begin, and not yet end.
+    pub fn is_capturing(&self) -> bool {
+        self.gate.is_capturing()
+    }
+
     /// Runs `action` so that no capture begins meanwhile, unless one is under way.
     pub fn outside_captures<T>(&self, action: impl FnOnce() -> T) -> Option<T> {
         let _loan = process::is_running().then(|| self.gate.lend()).flatten()?;

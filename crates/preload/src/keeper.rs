@@ -57,8 +57,11 @@ pub fn without_ticks<T>(call: impl FnOnce() -> T) -> T {
 }
 
 impl Desk {
+    /// In a capture there is nothing that the keeper may do, and any Python code, a finaliser for
+    /// one, could invalidate it.
     fn is_due(&self) -> bool {
-        self.answered < self.taken || ALLOCATING.load(Ordering::SeqCst) == 0
+        let capturing = state::built().is_some_and(|state| state.engine.is_capturing());
+        !capturing && (self.answered < self.taken || ALLOCATING.load(Ordering::SeqCst) == 0)
     }
 }
 
@@ -104,6 +107,7 @@ fn serve() {
         desk.is_due()
     }
     let tick = tick_for(state::settings().0.keep);
+    let relaxed = state::built().map(|state| state.engine.driver().relax());
     let mut desk = DESK.lock();
     desk.thread = Some(thread::current().id());
     while process::is_running() {
@@ -126,6 +130,8 @@ fn serve() {
         (desk.started, desk.answered) = (desk.taken, desk.taken);
         CHANGED.notify_all();
     }
+    // The process is exiting, so the mode is not restored.
+    std::mem::forget(relaxed);
 }
 
 /// Asks the keeper to make room, and says whether it ran.

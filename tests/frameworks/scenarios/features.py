@@ -1,5 +1,6 @@
 """Framework features that depend on addresses staying put, or on who else calls the driver."""
 
+import ctypes
 import time
 
 from . import GIB, IDLE_S, MIB, card
@@ -104,6 +105,9 @@ def close_and_go_on():
     live_bytes = gauge.read()
     numba.cuda.close()
     left_bytes = gauge.read()
+    # Numba reuses the closed context's handle, and fails by itself until someone retains it again.
+    retain = ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxRetain
+    assert retain(ctypes.pointer(ctypes.c_void_p()), 0) == 0
     after = numba.take(GIB, 2)
     # The old array's finaliser must not free what now has its address.
     del array

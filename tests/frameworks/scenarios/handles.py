@@ -7,8 +7,8 @@ import cupy
 from . import MIB, card, share
 from .libraries import load
 
-# Less than a handle takes.
-FULL_BYTES = 48 * MIB
+# What cuBLAS asks the driver for, for each handle.
+HANDLE_BYTES = 64 * MIB
 
 
 def multiply():
@@ -27,10 +27,11 @@ def prepare():
 def create_beside_a_full_cache(name):
     library, blocks = load(name), []
     # Few blocks, since Numba empties its queue by itself at the eleventh.
-    while (free_bytes := card.free_bytes()) > FULL_BYTES:
-        blocks.append(library.try_take(share(0.75, free_bytes)))
-        if blocks[-1] is None:
-            break
+    # The driver keeps back some of what it calls free, so only a refusal shows that it is full.
+    nbytes = share(0.75, card.free_bytes())
+    while (block := library.try_take(nbytes)) is not None or nbytes >= HANDLE_BYTES:
+        blocks.append(block)
+        nbytes = share(0.5, nbytes) if block is None else share(0.75, card.free_bytes())
     blocks.clear()
 
     def go_on():
@@ -39,4 +40,4 @@ def create_beside_a_full_cache(name):
 
     with ThreadPoolExecutor(1) as new_thread:
         right = new_thread.submit(go_on).result() and go_on()
-    return {"verdict": "works" if right else "wrong values", "free_when_full_bytes": free_bytes}
+    return {"verdict": "works" if right else "wrong values", "refused_bytes": nbytes}
