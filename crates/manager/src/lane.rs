@@ -94,6 +94,15 @@ impl Lane {
         }
     }
 
+    /// Whether the stream has got past the last recorded free.
+    pub fn has_caught_up(&self) -> bool {
+        self.fence
+            .lock()
+            .event
+            .as_ref()
+            .is_none_or(|event| event.is_done() != Ok(false))
+    }
+
     /// Takes a mark and makes the event cover it.
     fn mark(&self, card: &Card, fence: &mut Fence) -> Option<Mark> {
         let event = fence.event.as_ref()?;

@@ -79,6 +79,31 @@ impl Engine {
         destroy();
     }
 
+    /// Whether a stream that the driver calls idle has also got past its frees. On a blocking stream
+    /// a free follows earlier work on the legacy stream. So does the event that stands for it, but the
+    /// driver does not count an event as work when it is asked about the stream.
+    pub fn frees_have_run(&self, stream: Stream) -> bool {
+        let Some(key) = process::is_running()
+            .then(|| self.key(stream).ok())
+            .flatten()
+        else {
+            return true;
+        };
+        self.cards_in_use().all(|card| {
+            let lane = {
+                let lanes = &mut card.state.lock().lanes;
+                lanes
+                    .route(key)
+                    .filter(|route| !route.lazy)
+                    .and_then(|_| lanes.get(key))
+            };
+            lane.is_none_or(|lane| {
+                let _relaxed = self.driver.relax();
+                lane.has_caught_up()
+            })
+        })
+    }
+
     /// A context has come to be. From now on it is part of its card's context-wide fences.
     pub fn note_context(&self, context: Context) {
         process::watch();

@@ -159,6 +159,8 @@ hooks! { |call|
 
     cuStreamCreate(out: Ptr, flags: c_uint) => lifecycle::create_stream(&call, flags);
     cuStreamCreateWithPriority(out: Ptr, flags: c_uint, priority: c_int) => lifecycle::create_stream(&call, flags);
+    cuStreamQuery / cuStreamQuery_ptsz(stream: CUstream) => lifecycle::query_stream(&call, call.stream(stream));
+    cuStreamSynchronize / cuStreamSynchronize_ptsz(stream: CUstream) => lifecycle::synchronize_stream(&call, call.stream(stream));
     cuStreamDestroy(stream: CUstream) => lifecycle::destroy_stream(&call, call.stream(stream));
     cuStreamDestroy_v2(stream: CUstream) => lifecycle::destroy_stream(&call, call.stream(stream));
     cuStreamBeginCapture / cuStreamBeginCapture_ptsz(stream: CUstream) => lifecycle::begin_capture(&call, call.stream(stream));

@@ -3,6 +3,7 @@
 
 use std::cell::Cell;
 use std::ffi::{c_uint, c_void};
+use std::time::Duration;
 
 use ebbtide_cuda::sys::{self, CUcontext, CUdevice, CUresult};
 use ebbtide_cuda::{Context, Stream};
@@ -67,6 +68,26 @@ pub fn queue(call: &Call<impl Fn() -> CUresult>, stream: Stream) -> CUresult {
         }
     }
     room::unseen(call)
+}
+
+pub fn query_stream(call: &Call<impl Fn() -> CUresult>, stream: Stream) -> CUresult {
+    match call.forward() {
+        sys::CUDA_SUCCESS
+            if stream != Stream::LEGACY && !call.state.engine.frees_have_run(stream) =>
+        {
+            sys::CUDA_ERROR_NOT_READY
+        }
+        result => result,
+    }
+}
+
+pub fn synchronize_stream(call: &Call<impl Fn() -> CUresult>, stream: Stream) -> CUresult {
+    loop {
+        match query_stream(call, stream) {
+            sys::CUDA_ERROR_NOT_READY => std::thread::sleep(Duration::from_micros(50)),
+            result => return result,
+        }
+    }
 }
 
 pub fn destroy_stream(call: &Call<impl Fn() -> CUresult>, stream: Stream) -> CUresult {
