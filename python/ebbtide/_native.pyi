@@ -36,7 +36,7 @@ def stats(card: int) -> dict[str, int | None]:
     """The fields of `ebbtide_stats`. `limit_bytes` is None where there is no limit."""
 
 def trim(wait_s: float) -> int:
-    """Releases free pages, and trims the driver's default pools. Returns the bytes released.
+    """Releases free pages, and trims the driver's own pools. Returns the bytes released.
 
     It does not call the keeper, starts no driver and makes no context.
     """

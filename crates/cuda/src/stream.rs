@@ -159,11 +159,6 @@ fn ready(result: Result<(), Error>) -> Result<bool, Error> {
 }
 
 impl Driver {
-    /// Whether [`Event::record_context`] exists: it came with CUDA 12.5.
-    pub fn has_context_fence(&self) -> bool {
-        self.table.cuCtxRecordEvent.is_some()
-    }
-
     /// The context that a stream belongs to.
     pub fn stream_context(&self, stream: Stream) -> Result<Context, Error> {
         let mut raw = ptr::null_mut();

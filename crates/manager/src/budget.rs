@@ -17,7 +17,6 @@ use crate::{Engine, Error, Shortage, TRIM_PATIENCE};
 pub const NO_LIMIT: u64 = u64::MAX;
 
 /// The limit of cards that are not in use yet.
-#[derive(Default)]
 pub(crate) struct DefaultLimit {
     pub size: Mutex<Option<Size>>,
     /// Spares forwarded calls all of this, in a process that has never had a limit.
@@ -38,7 +37,6 @@ pub(crate) struct Budget {
     pub limit_bytes: AtomicU64,
     /// The most that may be held.
     pub capacity_bytes: AtomicU64,
-
     pub meter: Mutex<Meter>,
     over: AtomicBool,
 }
@@ -48,7 +46,6 @@ impl Budget {
         Self {
             limit_bytes: limit_bytes.into(),
             capacity_bytes: capacity_bytes.into(),
-
             meter: Mutex::default(),
             over: false.into(),
         }

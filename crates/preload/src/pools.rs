@@ -1,5 +1,5 @@
 //! The calls on a card's default memory pool, whose place we take: its figures, its trim, and who
-//! may reach it. Explicit pools stay the driver's.
+//! may reach it. Explicit pools stay the driver's: we only note them, for the ladder to trim.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
