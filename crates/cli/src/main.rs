@@ -19,6 +19,7 @@ mod resume;
 mod run;
 mod top;
 mod trim;
+mod unanswered;
 mod why;
 
 use std::process::ExitCode;

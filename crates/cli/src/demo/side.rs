@@ -223,9 +223,6 @@ impl Allocator for Pool {
         let rows = Source::new(data).in_rows_of(ROW_LEN);
         Pipeline::new(&self.manager)
             .reduce(rows, read, |earlier, later| Ok([earlier, later].concat()))
-            .map_err(|stopped| match stopped.cause.downcast::<ebbtide::Error>() {
-                Ok(error) => (*error).into(),
-                Err(cause) => ebbtide::Error::Driver(cause.to_string()).into(),
-            })
+            .map_err(|stopped| Failure::system(stopped.cause))
     }
 }

@@ -5,6 +5,7 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
+use clap::builder::RangedI64ValueParser;
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 use rustix::time::{ClockId, clock_gettime};
@@ -15,6 +16,11 @@ use crate::failure::Failure;
 /// The kernel's fixed number for the host's pid namespace.
 const HOST_NAMESPACE: u64 = 0xEFFF_FFFC;
 const MAX_COMMAND_BYTES: u64 = 32 << 10;
+
+/// Takes what could be a pid.
+pub fn pid_parser() -> RangedI64ValueParser<u32> {
+    RangedI64ValueParser::new().range(1..=i32::MAX.into())
+}
 
 pub fn kernel_pid(pid: u32) -> Option<Pid> {
     Pid::from_raw(pid.try_into().ok()?)

@@ -12,10 +12,9 @@ use super::checkpoint::{Checkpointer, Phase, Step};
 use super::waiter::Waiter;
 use crate::failure::Failure;
 use crate::machine::paused::{Claim, Record};
-use crate::machine::proc::Local;
+use crate::machine::proc::{Local, pid_parser};
 use crate::machine::text::Mib;
 use crate::machine::{Observer, State};
-use crate::why::unanswered::pid_parser;
 
 /// Added to `--timeout`, so that the driver's own time-out comes first.
 const GRACE: Duration = Duration::from_secs(10);

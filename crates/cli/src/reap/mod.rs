@@ -12,10 +12,10 @@ use rustix::process::Signal;
 use self::fork::Handle;
 use self::plan::Plan;
 use crate::failure::Failure;
+use crate::machine::proc::pid_parser;
 use crate::machine::text::Pids;
 use crate::machine::{Identity, Observer, State};
 use crate::output::{self, say};
-use crate::why::unanswered::pid_parser;
 
 /// How long a fork has to end in its own way.
 const TERM_PATIENCE: Duration = Duration::from_secs(2);

@@ -1,3 +1,5 @@
+//! What `top` draws of made-up surveys, and what its keys do.
+
 use ebbtide_ledger::account::Figures;
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;

@@ -1,17 +1,12 @@
 //! What `why` and `trim` say when they get no answer: the reason, and what to do next.
 
-use clap::builder::RangedI64ValueParser;
 use ebbtide_control::Error;
 use ebbtide_cuda::Driver;
 use rustix::io::Errno;
-use rustix::process::{Pid, test_kill_process};
+use rustix::process::test_kill_process;
 
 use crate::failure::Failure;
-
-/// Takes what could be a pid.
-pub fn pid_parser() -> RangedI64ValueParser<u32> {
-    RangedI64ValueParser::new().range(1..=i32::MAX.into())
-}
+use crate::machine::proc::kernel_pid;
 
 pub fn failure(error: Error) -> Failure {
     match error {
@@ -23,7 +18,7 @@ pub fn failure(error: Error) -> Failure {
 pub fn explain(error: &Error) -> String {
     match *error {
         Error::NotManaged(pid) => {
-            let reason = match Pid::from_raw(pid as i32).map(test_kill_process) {
+            let reason = match kernel_pid(pid).map(test_kill_process) {
                 Some(Ok(())) => format!(
                     "{error}: it was not started by `ebbtide run`, or has not used a GPU yet"
                 ),

@@ -11,8 +11,9 @@ use ebbtide_settings::Bytes;
 use serde::Serialize;
 
 use crate::failure::Failure;
+use crate::machine::proc::pid_parser;
 use crate::output::{self, say};
-use crate::why::unanswered;
+use crate::unanswered;
 
 /// A process that cannot answer a trifle in this time is paused or hung.
 const GREETING_PATIENCE: Duration = Duration::from_secs(2);
@@ -24,7 +25,7 @@ const TRIM_PATIENCE: Duration = Duration::from_secs(15);
 #[derive(clap::Args)]
 pub struct Args {
     /// A managed process [default: all of yours]
-    #[arg(value_parser = unanswered::pid_parser())]
+    #[arg(value_parser = pid_parser())]
     pid: Option<u32>,
 
     /// Print JSON

@@ -51,10 +51,10 @@ pub fn main(args: Args) -> Result<(), Failure> {
 
 /// A restore that finds no room cannot be tried again: the process is lost.
 fn check_room(survey: &Survey, record: &Record, pid: u32) -> Result<(), Failure> {
+    const FORCE: &str = "--force tries anyway, and loses the process if it does not fit";
     let refuse = |problem: String| {
         Err(Failure::does_not_fit(format!(
-            "{problem}. It stays paused. `ebbtide ps` shows who holds the card. \
-             --force tries anyway, and loses the process if it does not fit"
+            "{problem}. It stays paused. `ebbtide ps` shows who holds the card. {FORCE}"
         )))
     };
     let is_seen = |uuid| survey.card(uuid).is_some_and(|it| it.free_bytes.is_some());
@@ -62,8 +62,7 @@ fn check_room(survey: &Survey, record: &Record, pid: u32) -> Result<(), Failure>
         || !record.cards.iter().all(|share| is_seen(&share.uuid))
     {
         return Err(Failure::system(format!(
-            "NVML does not say whether process {pid} has room to come back. It stays paused. \
-             --force tries anyway, and loses the process if it does not fit"
+            "NVML does not say whether process {pid} has room to come back. It stays paused. {FORCE}"
         )));
     }
     for share in &record.cards {

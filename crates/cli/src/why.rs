@@ -1,14 +1,13 @@
 //! `ebbtide why`: one process's account, as the process itself draws it up.
 
-pub mod unanswered;
-
 use std::time::Duration;
 
 use ebbtide_control::{Error, account};
 use ebbtide_ledger::account::{Account, Detail};
 
 use crate::failure::Failure;
-use crate::output;
+use crate::machine::proc::pid_parser;
+use crate::{output, unanswered};
 
 /// A process that cannot give its totals in this time is paused or hung.
 const TOTALS_PATIENCE: Duration = Duration::from_secs(3);
@@ -18,7 +17,7 @@ const DETAIL_PATIENCE: Duration = Duration::from_secs(30);
 #[derive(clap::Args)]
 pub struct Args {
     /// A managed process, as `ebbtide ps` lists them
-    #[arg(value_parser = unanswered::pid_parser())]
+    #[arg(value_parser = pid_parser())]
     pid: u32,
 
     /// Print JSON
