@@ -17,6 +17,7 @@ mod replay;
 mod report;
 mod resume;
 mod run;
+mod run_name;
 mod top;
 mod trim;
 mod unanswered;

@@ -18,6 +18,6 @@ pub use environment::{
     POOL_VARIABLE, PoolMode, RECORD_RUN_VARIABLE, RECORD_VARIABLE, SPILL_VARIABLE, Settings,
 };
 pub use error::{Error, ParseError, Quoted};
-pub use mpi::{Mpi, rank};
+pub use mpi::{Mpi, rank, rank_of_ranks};
 pub use shared::{SHARED_LIMITS_VARIABLE, SharedLimit};
 pub use size::{Bytes, Size};

@@ -22,9 +22,14 @@ const TORCHRUN: (&str, &str) = ("WORLD_SIZE", "RANK");
 /// This process's rank, where an MPI launcher, `srun` or `torchrun` has started several. `torchrun`
 /// wins, since the others often start one `torchrun` on each node.
 pub fn rank(lookup: impl Fn(&str) -> Option<OsString>) -> Option<u32> {
+    rank_of_ranks(lookup).map(|(rank, _)| rank)
+}
+
+/// The [`rank`], and how many ranks its launcher has started.
+pub fn rank_of_ranks(lookup: impl Fn(&str) -> Option<OsString>) -> Option<(u32, u32)> {
     let number = |name| lookup(name)?.to_str()?.trim().parse::<u32>().ok();
     let mut launchers = [TORCHRUN].into_iter().chain(LAUNCHERS);
-    launchers.find_map(|(ranks, rank)| number(ranks).filter(|&ranks| ranks > 1).and(number(rank)))
+    launchers.find_map(|(ranks, rank)| number(rank).zip(number(ranks).filter(|&ranks| ranks > 1)))
 }
 
 /// A launch with several ranks. It displays as the one-line notice that nothing is pooled.

@@ -1,6 +1,6 @@
 //! Finding the recordings of a run, from the name that was given to `run --record`.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -12,6 +12,7 @@ use ebbtide_ledger::summary::Count;
 
 use crate::failure::Failure;
 use crate::output::say;
+use crate::run_name::Place;
 
 struct Found {
     path: PathBuf,
@@ -77,35 +78,52 @@ pub fn refusal(path: &Path, error: &Error) -> Failure {
 
 fn run_of(path: &Path) -> Result<Vec<Found>, Failure> {
     let named = Found::at(path);
-    let unwritten = match &named {
-        Ok(_) => false,
-        Err(Error::Empty | Error::NoHeader) => true,
-        Err(Error::Io(error)) if error.kind() == io::ErrorKind::NotFound => true,
+    match &named {
+        Ok(_) | Err(Error::Empty | Error::NoHeader) => {}
+        Err(Error::Io(error)) if error.kind() == io::ErrorKind::NotFound => {}
         Err(error) => return Err(refusal(path, error)),
-    };
+    }
     let mut found = siblings(path);
+    found.sort_by_key(|it| (it.header.began_unix_ns, it.path.clone()));
     // Where only ranks wrote, the latest run is the one that is meant.
-    let latest = found.iter().max_by_key(|it| it.header.began_unix_ns);
-    let run = match (&named, latest) {
-        (Ok(model), _) | (_, Some(model)) => model.header.run.clone(),
+    let model = match (&named, found.last()) {
+        (Ok(model), _) | (_, Some(model)) => model.header.clone(),
         (Err(error), None) => return Err(refusal(path, error)),
     };
-    let strangers = found.extract_if(.., |it| it.header.run != run).count() as u64;
-    if strangers > 0 {
-        let which = if unwritten { "an earlier" } else { "another" };
-        let files = Count(strangers, "recording");
+    let runs = launched_with(&model, &found);
+    let strangers = found.extract_if(.., |it| !runs.contains(&it.header.run));
+    let strangers: Vec<_> = strangers.collect();
+    if let Some(latest) = strangers.last() {
+        let files = Count(strangers.len() as u64, "recording");
+        // Ranks never write to the plain name, so an earlier run's file stays there.
+        let hint = match latest.header.began_unix_ns > model.began_unix_ns {
+            true => format!(
+                ". {:?} is newer: name the files that you want, or remove the old one",
+                latest.path
+            ),
+            false => String::new(),
+        };
         say(format_args!(
-            "left out {files} of {which} run beside {path:?}"
+            "left out {files} of another run beside {path:?}{hint}"
         ));
     }
-    found.sort_by_key(|it| {
-        (
-            it.header.process.rank,
-            it.header.began_unix_ns,
-            it.path.clone(),
-        )
-    });
+    found.sort_by_key(|it| it.header.process.rank);
     Ok(named.into_iter().chain(found).collect())
+}
+
+/// The name of `model`'s run. If that was a launcher's rank, also that of each other rank's latest
+/// run in a launch of that size. `found` must be oldest first.
+fn launched_with(model: &Header, found: &[Found]) -> HashSet<String> {
+    let Some(Place { ranks, .. }) = Place::from_name(&model.run) else {
+        return HashSet::from([model.run.clone()]);
+    };
+    let mut by_rank = HashMap::new();
+    for Header { run, .. } in found.iter().map(|it| &it.header).chain([model]) {
+        if let Some(place) = Place::from_name(run).filter(|place| place.ranks == ranks) {
+            by_rank.insert(place.rank, run);
+        }
+    }
+    by_rank.into_values().cloned().collect()
 }
 
 /// The readable recordings beside `path` that are named as those of a run's other processes are.

@@ -6,14 +6,13 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path};
 
+use ebbtide_ledger::recording::MAGIC;
 use ebbtide_settings::{RECORD_RUN_VARIABLE, RECORD_VARIABLE};
 use rustix::fs::{Access, access};
 
 use crate::failure::Failure;
 use crate::process::Environment;
-
-/// How a recording begins.
-const MAGIC: &[u8] = b"EBBTIDER";
+use crate::run_name::Place;
 
 /// Has the run record to `path`, wherever its processes change directory to.
 pub fn set_up(environment: &mut Environment, path: &Path) -> Result<(), Failure> {
@@ -25,7 +24,9 @@ pub fn set_up(environment: &mut Environment, path: &Path) -> Result<(), Failure>
     let suffix = format!("-{hash:x}");
     let outer = environment.get(RECORD_RUN_VARIABLE);
     if !outer.is_some_and(|outer| outer.as_bytes().ends_with(suffix.as_bytes())) {
-        environment.set(RECORD_RUN_VARIABLE, super::unique_name() + &suffix);
+        let place = Place::from_launcher(environment).map(|place| place.to_string());
+        let name = place.unwrap_or_default() + &super::unique_name() + &suffix;
+        environment.set(RECORD_RUN_VARIABLE, name);
     }
     environment.set(RECORD_VARIABLE, absolute);
     Ok(())

@@ -99,6 +99,44 @@ fn where_only_ranks_wrote_the_latest_run_is_read() {
 }
 
 #[test]
+fn ranks_that_were_each_a_run_are_read_together_and_without_an_earlier_launchs() {
+    let machine = Machine::without_driver();
+    machine.write("trace", "time_us,op,id,bytes,stream\n0,alloc,0,4096,0");
+    let launch = |ranks: u32| {
+        for rank in 0..ranks {
+            let run = format!("PMI_SIZE={ranks} PMI_RANK={rank} \"$0\" run --simulate 1G");
+            succeeds(&mut machine.shell(&format!("{run} --record out \"$0\" replay trace")));
+        }
+    };
+    launch(3);
+    assert_eq!(
+        paths_read(&machine, "out"),
+        json!(["out.rank0", "out.rank1", "out.rank2"])
+    );
+    write(
+        &machine,
+        "out.rank1.7",
+        "1/2:a child of an old run",
+        7,
+        Some(1),
+    );
+    launch(2);
+    assert_eq!(
+        paths_read(&machine, "out"),
+        json!(["out.rank0", "out.rank1"])
+    );
+}
+
+#[test]
+fn newer_recordings_beside_the_named_one_are_pointed_out() {
+    let machine = Machine::without_driver();
+    write(&machine, "out", "old", 5, None);
+    write(&machine, "out.rank0", "new", 20, Some(0));
+    let said = succeeds(&mut machine.ebbtide("report out")).stderr;
+    assert!(said.contains("\"out.rank0\" is newer"), "{said}");
+}
+
+#[test]
 fn a_cut_file_opens_and_other_bad_files_are_named() {
     let machine = Machine::without_driver();
     machine.write("cut", &SAMPLE[..SAMPLE.len() / 2]);

@@ -24,7 +24,7 @@ pub const VERSION: u32 = 1;
 pub struct Header {
     /// The process that wrote it.
     pub process: Process,
-    /// Opaque, and the same for all processes of one `run --record`.
+    /// The same for all processes of one `run --record`.
     pub run: String,
     /// When it began, by the wall clock.
     pub began_unix_ns: u64,

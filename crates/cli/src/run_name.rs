@@ -1,0 +1,37 @@
+//! The name that each recording carries, by which `report` knows those that belong together.
+//!
+//! `mpirun -n 4 ebbtide run` starts four runs that share no variable of ours. So a run that is one of
+//! several ranks starts its name with its place among them.
+
+use std::fmt;
+
+use crate::process::Environment;
+
+/// Which of a launcher's ranks a run is. It displays as the start of that run's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub rank: u32,
+    pub ranks: u32,
+}
+
+impl Place {
+    pub fn from_launcher(environment: &Environment) -> Option<Self> {
+        let (rank, ranks) =
+            ebbtide_settings::rank_of_ranks(|name| environment.get(name).map(Into::into))?;
+        Some(Self { rank, ranks })
+    }
+
+    pub fn from_name(name: &str) -> Option<Self> {
+        let (rank, ranks) = name.split_once(':')?.0.split_once('/')?;
+        Some(Self {
+            rank: rank.parse().ok()?,
+            ranks: ranks.parse().ok()?,
+        })
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}:", self.rank, self.ranks)
+    }
+}
