@@ -193,6 +193,15 @@ def test_it_refuses_what_the_driver_would_fail_on(machine, file, feature):
     machine.ebbtide("pause", "--force", holder.pid)
 
 
+def test_a_process_that_another_tool_paused_is_listed_until_that_brings_it_back(machine):
+    holder, another_tool = machine.hold(64), {"_EBBTIDE_CONTROL_DIR": machine.folder / "other"}
+    machine.ebbtide("pause", holder.pid, env=another_tool)
+    assert "paused already" in machine.ebbtide("pause", holder.pid).stdout
+    assert [row["state"] for row in machine.ps()["unplaced"]] == ["paused"]
+    machine.ebbtide("resume", holder.pid, env=another_tool)
+    assert machine.row(holder.pid)["state"] == "running"
+
+
 def test_a_paused_process_that_ends_is_forgotten(machine):
     holder = machine.hold(64)
     machine.ebbtide("pause", holder.pid)

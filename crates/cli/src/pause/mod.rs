@@ -28,8 +28,11 @@ pub fn main(args: Args) -> Result<(), Failure> {
         let record = pause(&target, &args, phase).map_err(|it| target.recover(it))?;
         record.paused_bytes()
     } else {
-        // Another tool may have paused it, and `ps` should list it all the same.
-        target.write(&target.claim.record().unwrap_or_default())?;
+        // Another tool may have paused it. `ps` should list it all the same, until it is back.
+        target.write(&Record {
+            off_card: true,
+            ..target.claim.record().unwrap_or_default()
+        })?;
         Some(0)
     };
     let outcome = Outcome {
@@ -130,9 +133,9 @@ fn check_size_is_known(target: &Target, survey: &Survey) -> Result<(), Failure> 
 
 /// The copy is charged to the process, which the kernel would kill for passing its cgroup's limit.
 fn check_host_memory(survey: &Survey, pid: u32) -> Result<(), Failure> {
-    let needed = most_bytes(survey, pid);
-    let available = ebbtide_manager::host_bytes_available_to(pid);
-    if needed.saturating_add(HOST_MARGIN_BYTES) <= available {
+    let needed_bytes = most_bytes(survey, pid);
+    let available_bytes = ebbtide_manager::host_bytes_available_to(pid);
+    if needed_bytes.saturating_add(HOST_MARGIN_BYTES) <= available_bytes {
         return Ok(());
     }
     let is_known = holdings(survey, pid).all(|(_, process, _)| process.bytes().is_some());
@@ -140,8 +143,8 @@ fn check_host_memory(survey: &Survey, pid: u32) -> Result<(), Failure> {
         "process {pid} has {}{} on the card, but the host and its cgroup leave it only {} of host \
          memory. Free some host memory, or skip this check with --force",
         if is_known { "" } else { "up to " },
-        Bytes(needed),
-        Bytes(available)
+        Bytes(needed_bytes),
+        Bytes(available_bytes)
     )))
 }
 
