@@ -37,13 +37,22 @@ impl Card {
         };
         let driver: &Driver = Box::leak(Box::new(driver));
         let name = driver.device_name(0)?;
+        let context = match driver.retain_primary(0) {
+            Err(error) if error.is_out_of_memory() => {
+                return Err(Failure::does_not_fit(format!(
+                    "{name} is too full for a context. `ebbtide ps` shows who holds it; to use a \
+                     simulated card, put `CUDA_VISIBLE_DEVICES=` before the command"
+                )));
+            }
+            result => result?,
+        };
         Ok(Self {
             driver,
             // Under `run --simulate` the card is simulated although we found it like a GPU.
             simulated: name.to_lowercase().contains("simulated"),
             name,
             total_bytes: driver.total_bytes(0)?,
-            context: driver.retain_primary(0)?,
+            context,
         })
     }
 

@@ -1,6 +1,6 @@
 //! `demo` on the simulated card.
 
-use crate::support::{EBBTIDE, Machine, json, succeeds};
+use crate::support::{EBBTIDE, Machine, fails, json, succeeds};
 
 #[test]
 fn ebbtide_wins_each_case_within_a_budget_that_suits_the_card() {
@@ -27,6 +27,16 @@ fn ebbtide_wins_each_case_within_a_budget_that_suits_the_card() {
             assert_eq!(case(name)[side]["intact"], true, "{report}");
             assert!(held(name, side) <= most, "{report}");
         }
+    }
+}
+
+#[test]
+fn a_card_with_no_room_for_the_demo_or_even_its_context_names_the_way_out() {
+    let machine = Machine::without_driver();
+    for card in ["512M", "16M"] {
+        let mut command = machine.ebbtide(&format!("run --simulate {card}"));
+        command.args([EBBTIDE, "demo"]);
+        fails(1, &mut command, &["CUDA_VISIBLE_DEVICES="]);
     }
 }
 
