@@ -4,21 +4,17 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
+use ebbtide_ledger::Printable;
 use serde::Serialize;
 
 use crate::failure::Failure;
 
 /// Writes a message, in one call so that those of several ranks do not interleave. The argument
-/// parser and the loader repeat users' text as it is, so control characters are escaped here.
+/// parser and the loader repeat users' text as it is, so each line is made safe here.
 pub fn say(message: impl Display) {
-    let mut text = String::new();
-    for letter in format!("ebbtide: {message}\n").chars() {
-        if letter.is_control() && letter != '\n' {
-            text.extend(letter.escape_debug());
-        } else {
-            text.push(letter);
-        }
-    }
+    let message = format!("ebbtide: {message}");
+    let safe = |line| format!("{}\n", Printable(line));
+    let text: String = message.split('\n').map(safe).collect();
     let _ = io::stderr().write_all(text.as_bytes());
 }
 

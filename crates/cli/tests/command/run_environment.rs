@@ -124,6 +124,8 @@ fn bad_options_and_variables_are_named_and_nothing_runs() {
     }
     fails(2, &mut machine.ebbtide("run --poool all env"), &["--poool"]);
     fails(2, &mut machine.ebbtide("run --pool \x1b[2J env"), &["2J"]);
+    let mut reordering = machine.ebbtide("run --\u{202e}pool all env");
+    fails(2, &mut reordering, &[r"--\u{202e}pool"]);
     fails(2, &mut machine.ebbtide("run"), &["CMD"]);
 }
 
