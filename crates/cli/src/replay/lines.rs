@@ -21,6 +21,14 @@ pub enum Error {
     Row { line: u32, problem: String },
 }
 
+/// Up to `bytes` of a file's start, and the file with those still to be read.
+pub fn peek(mut file: impl Read, bytes: usize) -> Result<(Vec<u8>, impl Read), Error> {
+    let mut start = Vec::new();
+    (file.by_ref().take(bytes as u64).read_to_end(&mut start))
+        .map_err(|error| Error::File(format!("cannot read it: {error}")))?;
+    Ok((start.clone(), Cursor::new(start).chain(file)))
+}
+
 pub struct Lines<'a> {
     text: Box<dyn BufRead + 'a>,
     compressed: bool,
@@ -32,17 +40,14 @@ pub struct Lines<'a> {
 
 impl<'a> Lines<'a> {
     /// Goes by content and never seeks, so the file may have any name, or be a pipe.
-    pub fn new(mut file: impl Read + 'a) -> Result<Self, Error> {
-        let mut magic = Vec::new();
-        (file.by_ref().take(4).read_to_end(&mut magic))
-            .map_err(|error| Error::File(format!("cannot read it: {error}")))?;
+    pub fn new(file: impl Read + 'a) -> Result<Self, Error> {
+        let (magic, file) = peek(file, 4)?;
         if let Some(kind) = foreign_format(&magic) {
             return Err(Error::File(format!(
                 "it is {kind}; save it as .csv or .csv.gz"
             )));
         }
         let compressed = magic.starts_with(b"\x1f\x8b");
-        let file = Cursor::new(magic).chain(file);
         let bytes: Box<dyn Read> = if compressed {
             Box::new(MultiGzDecoder::new(file))
         } else {

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use ebbtide_settings::Quoted;
 
-use super::lines::{Error, Lines, MAX_LINE_BYTES};
+use super::lines::{Error, Lines};
 
 const COLUMNS: [&str; 5] = ["time_us", "op", "id", "bytes", "stream"];
 const DELIMITERS: [u8; 4] = *b",;\t|";
@@ -51,7 +51,13 @@ impl<'a> Table<'a> {
                 }
             }
         }
-        Err(nearest.map_or_else(|| Error::File("it is empty".into()), |(error, _)| error))
+        Err(match nearest {
+            Some((error, _)) => error,
+            None if lines.number() < MAX_HEADER_LINE => Error::File("it is empty".into()),
+            None => Error::File(format!(
+                "it starts with blank lines, and the header must be among the first {MAX_HEADER_LINE}"
+            )),
+        })
     }
 
     fn under(lines: Lines<'a>, delimiter: u8, names: &[String]) -> Result<Self, Error> {
@@ -122,14 +128,18 @@ impl Record {
     fn new(delimiter: u8) -> Self {
         Self {
             parser: csv_core::ReaderBuilder::new().delimiter(delimiter).build(),
-            // Enough for any line, so the parser never stops for want of room.
-            bytes: vec![0; MAX_LINE_BYTES + 1],
-            ends: vec![0; MAX_LINE_BYTES + 1],
+            bytes: Vec::new(),
+            ends: Vec::new(),
             len: 0,
         }
     }
 
     fn split(&mut self, line: &[u8]) {
+        // Enough for this line, so the parser never stops for want of room.
+        if self.bytes.len() <= line.len() {
+            self.bytes.resize(line.len() + 1, 0);
+            self.ends.resize(line.len() + 1, 0);
+        }
         self.parser.reset();
         let (_, _, written, ended) = self
             .parser

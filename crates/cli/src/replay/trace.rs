@@ -7,7 +7,7 @@ use std::io::Read;
 use ebbtide_ledger::recording::MAGIC;
 use ebbtide_settings::{Bytes, Quoted, Size};
 
-use super::lines::{Error, Lines};
+use super::lines::{Error, Lines, peek};
 use super::recording;
 use super::table::{Cells, Table};
 
@@ -42,14 +42,8 @@ pub enum Op {
 
 impl Trace {
     /// Reads a recording or a table, as its first bytes say.
-    pub fn read(mut file: impl Read) -> Result<Self, Error> {
-        let mut start = Vec::new();
-        (file
-            .by_ref()
-            .take(MAGIC.len() as u64)
-            .read_to_end(&mut start))
-        .map_err(|error| Error::File(format!("cannot read it: {error}")))?;
-        let file = start.as_slice().chain(file);
+    pub fn read(file: impl Read) -> Result<Self, Error> {
+        let (start, file) = peek(file, MAGIC.len())?;
         if start == MAGIC {
             return recording::read(file);
         }

@@ -1,3 +1,5 @@
+//! Traces as people save them, and what is said of those that are wrong.
+
 use std::io::Write;
 
 use flate2::Compression;
@@ -105,6 +107,7 @@ fn a_file_that_is_no_trace_says_what_it_is() {
     for (file, problem) in [
         ("", "it is empty"),
         ("\n \n", "it is empty"),
+        (&("\n".repeat(100) + PLAIN), "among the first 100"),
         (HEADER, "no rows"),
         ("0,alloc,0,4,0\n", "it lacks time_us, op, id, bytes, stream"),
         ("A title\ntime_us;op;id;size;stream\n", "it lacks bytes"),
