@@ -223,16 +223,16 @@ impl Manager {
     /// The largest block that [`Self::fits`], to within a mebibyte. The C ABI has only that question.
     pub(crate) fn room_bytes(&self) -> Result<u64, Error> {
         let card_bytes = self.driver().total_bytes(self.0.primary.card as CUdevice);
-        let (mut fitting, mut beyond) = (0, card_bytes.map_err(Error::driver)?);
-        while beyond - fitting > 1 << 20 {
-            let middle = fitting.midpoint(beyond);
-            *if self.fits(middle)? {
-                &mut fitting
+        let (mut fitting_bytes, mut beyond_bytes) = (0, card_bytes.map_err(Error::driver)?);
+        while beyond_bytes - fitting_bytes > 1 << 20 {
+            let middle_bytes = fitting_bytes.midpoint(beyond_bytes);
+            if self.fits(middle_bytes)? {
+                fitting_bytes = middle_bytes;
             } else {
-                &mut beyond
-            } = middle;
+                beyond_bytes = middle_bytes;
+            }
         }
-        Ok(fitting)
+        Ok(fitting_bytes)
     }
 
     pub(crate) fn enter(&self) -> Result<Entered<'static>, Error> {

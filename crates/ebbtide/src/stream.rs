@@ -38,7 +38,11 @@ impl Stream {
 
     pub(crate) fn borrow(manager: &Manager, handle: ebbtide_cuda::Stream) -> Result<Self, Error> {
         if handle == ebbtide_cuda::Stream::PER_THREAD {
-            return Err(Error::InvalidArgument("the per-thread stream is another stream on each thread, and buffers move between threads".into()));
+            return Err(Error::InvalidArgument(
+                "the per-thread stream is another stream on each thread, and buffers move between \
+                 threads: use `Manager::stream`"
+                    .into(),
+            ));
         }
         if !handle.is_default()
             && manager

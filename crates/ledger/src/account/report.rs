@@ -47,11 +47,8 @@ impl Failure {
 
     /// What everyone else has of the card, or of the limit.
     fn others_bytes(&self) -> u64 {
-        let own = |card: &Card| {
-            card.driver_bytes
-                .unwrap_or(card.figures.held_bytes + card.context_bytes)
-        };
-        (self.total_bytes).saturating_sub(self.free_bytes + self.on_card().map_or(0, own))
+        let own_bytes = self.on_card().map_or(0, Card::own_bytes);
+        self.total_bytes.saturating_sub(self.free_bytes + own_bytes)
     }
 
     /// Without the driver's figure for the process, others' memory cannot be told from its own.

@@ -28,10 +28,10 @@ pub(super) fn table(
     for row in rows {
         let mut line = String::new();
         for (at, (cell, &width)) in row.iter().zip(&widths).enumerate() {
-            match (is_figure(at), width + cell.len()) {
-                (_, 0) => {}
-                (true, _) => write!(line, "  {cell:>width$}")?,
-                (false, _) => write!(line, "  {cell:<width$}")?,
+            match is_figure(at) {
+                _ if width == 0 && cell.is_empty() => {}
+                true => write!(line, "  {cell:>width$}")?,
+                false => write!(line, "  {cell:<width$}")?,
             }
         }
         writeln!(f, "{}", line.trim_end())?;
@@ -124,69 +124,61 @@ pub(super) fn whose(process: &Process) -> Option<String> {
     (process.rank).map(|rank| format!("rank {rank} on {}", Printable(&process.host)))
 }
 
+/// Each library's memory by state, and then what else makes up the driver's figure.
+fn state_rows(card: &Card) -> Vec<Vec<String>> {
+    let columns = 5 + usize::from(card.figures.spilled_bytes > 0);
+    let row = |name: &str, cells: [String; 6]| {
+        let mut row = vec![Printable(name).to_string()];
+        row.extend(cells.into_iter().take(columns));
+        row
+    };
+    let states = |name: &str, it: &Figures| {
+        let all = [
+            it.live_bytes,
+            it.pending_bytes,
+            it.cached_bytes,
+            it.stranded_bytes,
+            it.held_bytes,
+            it.spilled_bytes,
+        ];
+        let cell = |bytes| if bytes > 0 { size(bytes) } else { "-".into() };
+        row(name, all.map(cell))
+    };
+    let under_held = |name, figure: &str| row(name, ["", "", "", "", figure, ""].map(Into::into));
+    let titles = ["live", "pending", "cached", "stranded", "held", "spilled"];
+    let unexplained = card.unexplained_bytes.map_or("unknown".into(), signed);
+
+    let mut rows = vec![row("", titles.map(Into::into))];
+    rows.extend((card.libraries.iter()).map(|each| states(&each.library, &each.figures)));
+    rows.push(states("in all", &card.figures));
+    rows.push(under_held("context", &size(card.context_bytes)));
+    rows.push(under_held("unexplained", &unexplained));
+    rows
+}
+
+impl Card {
+    /// The driver's figure for the process, or else as much of that as is known.
+    pub(super) fn own_bytes(&self) -> u64 {
+        (self.driver_bytes).unwrap_or(self.figures.held_bytes + self.context_bytes)
+    }
+}
+
 impl fmt::Display for Card {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let known_bytes = self.figures.held_bytes + self.context_bytes;
-        let (bytes, total) = (
-            Bytes(self.driver_bytes.unwrap_or(known_bytes)),
-            Bytes(self.total_bytes),
-        );
-        write!(f, "GPU {}: {bytes} of {total}", self.card)?;
-        self.limit_bytes
-            .iter()
-            .try_for_each(|&limit| write!(f, ", under a limit of {}", Bytes(limit)))?;
+        let (own, total) = (Bytes(self.own_bytes()), Bytes(self.total_bytes));
+        write!(f, "GPU {}: {own} of {total}", self.card)?;
+        if let Some(limit_bytes) = self.limit_bytes {
+            write!(f, ", under a limit of {}", Bytes(limit_bytes))?;
+        }
         writeln!(f)?;
-
-        let spills = self.figures.spilled_bytes > 0;
-        let row = |name: &str, cells: [String; 6]| {
-            let cells = cells.into_iter().take(5 + usize::from(spills));
-            [Printable(name).to_string()]
-                .into_iter()
-                .chain(cells)
-                .collect::<Vec<_>>()
-        };
-        let figures = |name: &str, it: &Figures| {
-            let all = [
-                it.live_bytes,
-                it.pending_bytes,
-                it.cached_bytes,
-                it.stranded_bytes,
-                it.held_bytes,
-                it.spilled_bytes,
-            ];
-            row(
-                name,
-                all.map(|bytes| if bytes > 0 { size(bytes) } else { "-".into() }),
-            )
-        };
-        let lone =
-            |name: &str, figure: String| row(name, ["", "", "", "", &figure, ""].map(Into::into));
-        let mut rows = vec![row(
-            "",
-            ["live", "pending", "cached", "stranded", "held", "spilled"].map(Into::into),
-        )];
-        rows.extend(
-            self.libraries
-                .iter()
-                .map(|each| figures(&each.library, &each.figures)),
-        );
-        rows.push(figures("in all", &self.figures));
-        rows.push(lone("context", size(self.context_bytes)));
-        rows.push(lone(
-            "unexplained",
-            self.unexplained_bytes.map_or("unknown".into(), signed),
-        ));
-        table(f, &rows, |column| column > 0)?;
-
+        table(f, &state_rows(self), |column| column > 0)?;
         if !self.sites.is_empty() {
             writeln!(f)?;
             table(f, &line_rows(self, ACCOUNT_LINES), |column| column == 0)?;
         }
-        let moments = self
-            .context
-            .iter()
-            .map(|it| format!("{} {}", Printable(&it.cause), Bytes(it.context_bytes)));
-        let moments: Vec<_> = moments.collect();
+        let moments: Vec<_> = (self.context.iter())
+            .map(|it| format!("{} {}", Printable(&it.cause), Bytes(it.context_bytes)))
+            .collect();
         if !moments.is_empty() {
             writeln!(f, "\n  The context: {}.", moments.join(", "))?;
         }

@@ -1,3 +1,5 @@
+//! Records come back as they were written, and a cut file is told from a damaged one.
+
 use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;

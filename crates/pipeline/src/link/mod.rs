@@ -160,6 +160,9 @@ impl Link {
     }
 
     /// Queues the whole job on a copy engine, if its host memory is pinned and needs no packing.
+    ///
+    /// # Safety
+    /// As for [`Self::start`].
     unsafe fn start_directly(&self, job: &Job) -> Result<Option<Event>, Error> {
         let driver = self.depot.home.driver;
         let Some(host) = job

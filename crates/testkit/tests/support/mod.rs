@@ -178,11 +178,8 @@ impl Card {
 
 /// A stream that synchronises with the legacy stream. The test destroys it.
 pub fn blocking_stream() -> Stream {
-    stream_from(get!(usize, cuStreamCreate(0u32)))
-}
-
-pub fn stream_from(handle: usize) -> Stream {
-    // SAFETY: tests pass streams that they have just made.
+    let handle = get!(usize, cuStreamCreate(0u32));
+    // SAFETY: the stream has just been made.
     unsafe { Stream::from_raw(handle as *mut c_void, Stream::LEGACY) }
 }
 
