@@ -1,3 +1,5 @@
+"""The cards that tests run on, and what keeps one test from another."""
+
 import os
 import select
 import signal
@@ -5,12 +7,12 @@ import subprocess
 
 import pytest
 
-from support import BIN, EBBTIDE, LIBRARY, SIMULATOR
-from support.cards import Card, has_real_card
+from support import BIN, EBBTIDE, LIBRARY, MIB, SIMULATOR
+from support.cards import CARD_MIB, Card, has_real_card
+from support.needs import cannot_use_a_real_card
 from support.processes import CONTROL_VARIABLE, TIMEOUT_S, environment
 from support.programs import Programs
 
-SIMULATED_CARD_BYTES = 4 << 30
 REAL_CARD_MIB = 6144
 
 
@@ -59,9 +61,7 @@ def ballast(programs):
 @pytest.fixture
 def real(request, programs):
     if not has_real_card():
-        if os.environ.get("EBBTIDE_TEST_REAL_CARD") == "1":
-            pytest.fail("EBBTIDE_TEST_REAL_CARD is set, but there is no working NVIDIA GPU")
-        pytest.skip("no NVIDIA GPU")
+        cannot_use_a_real_card("no NVIDIA GPU")
     if request.node.get_closest_marker("whole_card"):
         request.getfixturevalue("ballast")
     return Card(programs)
@@ -69,12 +69,23 @@ def real(request, programs):
 
 @pytest.fixture
 def simulated(programs):
-    return Card(programs, str(SIMULATED_CARD_BYTES))
+    return Card(programs, str(CARD_MIB * MIB))
 
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.real_card)])
 def card(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def record_property(request, record_property):
+    """Only a real card's figures are worth showing."""
+
+    def record(name, value):
+        if "simulated" not in request.fixturenames:
+            record_property(name, value)
+
+    return record
 
 
 def pytest_terminal_summary(terminalreporter):

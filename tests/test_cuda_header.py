@@ -90,6 +90,7 @@ def test_the_constants(disagreements):
     assert claims and disagreements(claims) == []
     # A handle is no constant to C++.
     header = (cuda_include() / "cuda.h").read_text()
+    assert handles
     assert all(re.search(rf"{name} +\(\(CUstream\)0x{value}\)", header) for name, value in handles)
 
 

@@ -1,25 +1,18 @@
 """Driver failures, forks and exits, with the ledger, a recording, a limit and the socket all on."""
 
-import json
 import os
 from pathlib import Path
 
 import pytest
 
-from support import EBBTIDE
-from support.cards import FOR_EVER
+from support.cards import FOR_EVER, OUT_OF_MEMORY
 from support.nvml import nvml
-from support.processes import CONTROL_VARIABLE, run
+from support.processes import CONTROL_VARIABLE
+from support.sites import report_on
 
-OUT_OF_MEMORY, UNKNOWN = 2, 999
+UNKNOWN = 999
 LIMIT_MIB = 48
 POOLS = ["auto", "all"]
-
-
-def recordings(path):
-    outcome = run([EBBTIDE, "report", "--json", path])
-    assert outcome.status == 0, outcome.stderr
-    return json.loads(outcome.stdout)["recordings"]
 
 
 def sockets():
@@ -33,7 +26,7 @@ def test_a_failure_at_each_driver_call_in_turn_loses_nothing(simulated, tmp_path
     outcome = simulated.play("faults", "each_call_in_turn", code, keep=FOR_EVER, **options).passed()
     calls = int(outcome.stdout.split()[0])
     assert calls > 200 and "panicked" not in outcome.stderr
-    recorded = recordings(tmp_path / "r")
+    recorded = report_on(tmp_path / "r")["recordings"]
     assert len(recorded) == calls + 1 and not sockets()
     for recording in recorded:
         assert not recording["cut_off"] and recording["cards"][0]["end"]["live_bytes"] == 0
@@ -43,7 +36,7 @@ def play_in_a_crowd(card, scenario, seed, pool, path):
     options = {"pool": pool, "limit": "1GiB", "record": path, "env": nvml(card.programs, "process")}
     outcome = card.play("crowd", scenario, seed, keep="0", **options)
     assert outcome.messages == [], f"seed {seed}"
-    (recording,) = recordings(path)
+    (recording,) = report_on(path)["recordings"]
     assert not recording["cut_off"] and not sockets(), f"seed {seed}"
     return outcome
 

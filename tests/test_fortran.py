@@ -1,30 +1,20 @@
 """Fortran programs that run out of memory though they deallocate their arrays, and the module."""
 
-import os
 import shutil
 
 import pytest
 
-from support import BIN, ROOT
-from support.processes import run
+from support import BIN, MIB, ROOT
+from support.cards import library_path
+from support.needs import need_tool
+from support.processes import output_of
 from support.programs import LINK_EBBTIDE
-from support.sites import MIB, Recorded, line_of, place
-from support.toolkit import _toolkits, _wheels
+from support.sites import Recorded, line_of, place
+from support.toolkit import cuda_library
 
 SOURCES = ROOT / "tests/fortran"
 CALLS = 6
 ADVICE = "NVCOMPILER_ACC_MEM_MANAGE=0"
-
-
-def need_gfortran():
-    if not shutil.which("gfortran"):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("no gfortran")
-
-
-def cuda_library(name):
-    """One of NVIDIA's shared libraries in any version, or None."""
-    homes = _toolkits() + _wheels()
-    return next((path for home in homes for path in home.glob(f"lib*/{name}.*")), None)
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +22,9 @@ def built(tmp_path_factory):
     """The programs' folder. `scripts/gpu pack` makes one, for machines with no gfortran."""
     if (BIN / "fortran").exists():
         return BIN / "fortran"
-    need_gfortran()
+    need_tool("gfortran")
     folder = tmp_path_factory.mktemp("fortran")
-    outcome = run([SOURCES / "build", folder], timeout_s=180)
-    assert outcome.status == 0, outcome.stderr
+    output_of([SOURCES / "build", folder], timeout_s=180)
     return folder
 
 
@@ -49,17 +38,15 @@ def env(card, built, tmp_path):
             pytest.skip(f"no {name}")
         (tmp_path / name).symlink_to(library)
         folders.append(library.parent)
-    folders.append(os.environ.get("LD_LIBRARY_PATH"))
-    return {"LD_LIBRARY_PATH": ":".join(map(str, filter(None, folders)))}
+    return library_path(*folders)
 
 
 @pytest.fixture
 def record(card, built, env, tmp_path, record_property):
     def record(program, *words):
         recorded = Recorded(card, tmp_path, built / program, *words, env=env)
-        if not card.simulate:
-            for finding in recorded.findings:
-                record_property(finding["kind"], finding["text"])
+        for finding in recorded.findings:
+            record_property(finding["kind"], finding["text"])
         return recorded
 
     return record
@@ -103,8 +90,7 @@ def test_the_error_names_the_runtime_that_keeps_blocks(
         runtime = shutil.copy(built / "libdevicert.so", tmp_path / "libcudafor.so")
         command = ["sh", "-c", 'LD_PRELOAD="$LD_PRELOAD:$0" exec "$1"', runtime, *command]
     outcome = card.run(*command, env=env)
-    if not card.simulate:
-        record_property("error", outcome.stderr)
+    record_property("error", outcome.stderr)
     assert outcome.status == 3, outcome
     assert outcome.stdout == "the first call has returned\nfailed with status 2\n"
     library = "NVIDIA Fortran runtime" if as_nvidias else "libdevicert.so"
@@ -114,7 +100,7 @@ def test_the_error_names_the_runtime_that_keeps_blocks(
 
 
 def test_the_module(simulated, programs, built, tmp_path):
-    need_gfortran()
+    need_tool("gfortran")
     source, standins = SOURCES / "module_calls.f90", built / "standins"
     command = ["gfortran", "-g", "-Wall", "-Werror", f"-J{tmp_path}"]
     command += [ROOT / "include/ebbtide.f90", SOURCES / "cuda.f90", source, *LINK_EBBTIDE]

@@ -4,10 +4,10 @@ import pytest
 
 from support.cards import BRIEFLY, FOR_EVER, Card
 from support.nvml import nvml
+from support.programs import REQUEST_KINDS
 
 # No multiple of any step in which the pool or the driver grows.
 LIMIT_MIB = 1002
-KINDS = ["ordered", "plain", "pitched", "page", "own_pool"]
 POOLS = ["auto", "all", "none"]
 # How much of a neighbour's memory may pass for our context, by what NVML can see.
 DOUBT_MIB = {"process": 0, "card": 256, "no_figure": 256, "absent": 1024}
@@ -24,13 +24,13 @@ def play(simulated, programs):
 
 
 @pytest.mark.parametrize("pool", POOLS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", REQUEST_KINDS)
 def test_each_kind_of_request_fills_the_limit_and_never_passes_it(play, kind, pool):
     play("fill", kind, pool=pool)
 
 
 @pytest.mark.parametrize("sees", ["card", "no_figure", "absent"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", REQUEST_KINDS)
 def test_the_limit_holds_with_no_figure_for_the_process(play, kind, sees):
     play("fill", kind, sees=sees)
 

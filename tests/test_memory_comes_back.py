@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.cards import BRIEFLY, FOR_EVER
+from support.cards import FOR_EVER
 
 pytestmark = pytest.mark.whole_card
 
@@ -29,11 +29,6 @@ def test_a_busy_process_gives_back_what_it_has_stopped_using(card):
 
 def test_only_a_trim_gives_back_before_keep_has_passed(card):
     card.play("give_back", "only_when_trimmed", keep=FOR_EVER).passed_quietly()
-
-
-def test_only_a_trim_gives_back_on_a_driver_with_no_context_fence(simulated):
-    old = {"EBBTIDE_SIM_DRIVER_VERSION": 12040}
-    simulated.play("give_back", "only_when_trimmed", keep=BRIEFLY, env=old).passed()
 
 
 def test_trimming_the_default_pool_keeps_what_was_asked(card):

@@ -1,34 +1,17 @@
 """With several ranks `--pool auto` means `none`, and rank 0 says so."""
 
-import os
-import re
-import shutil
-
 import pytest
 
+from support.mpi import AS_ROOT, LOOPBACK_ONLY, need_open_mpi
 from support.processes import Outcome, run
 
-LOOPBACK_ONLY = {
-    "OMPI_MCA_oob_tcp_if_include": "lo",
-    "OMPI_MCA_btl": "self",
-    # Open MPI 5 has another runtime, with its own names.
-    "PRTE_MCA_oob_tcp_if_include": "lo",
-    "PRTE_MCA_prte_if_include": "lo",
-    "PMIX_MCA_ptl_base_if_include": "lo",
-}
-AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
 ERRORS_BY_RANK = ["sh", "-c", 'exec "$@" 2>"$0/$OMPI_COMM_WORLD_RANK"']
 
 
-@pytest.fixture(scope="module")
-def open_mpi():
-    if not shutil.which("mpirun") or not re.search("Open ?(MPI|RTE)", run(["mpirun", "-V"]).stdout):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("no Open MPI mpirun")
-
-
 @pytest.fixture(params=["mpirun_first", "ebbtide_first"])
-def launch(request, open_mpi, simulated, tmp_path):
+def launch(request, simulated, tmp_path):
     """Gives the job's standard output, and each rank's messages."""
+    need_open_mpi()
 
     def launch(ranks, *command, pool=None):
         mpirun = ["mpirun", "-n", ranks, "--host", f"localhost:{ranks}", "--bind-to", "none"]

@@ -1,12 +1,11 @@
 """C, C++ and Rust programs are named by line if built with -g, and else by function or module."""
 
-import shutil
-
 import pytest
 
-from support import BIN
+from support import BIN, MIB
+from support.needs import lacks_a_tool, need_tool
 from support.programs import SOURCES
-from support.sites import MIB, Recorded, line_of
+from support.sites import Recorded, line_of
 
 LINES = SOURCES / "sites/lines.c"
 # The function, the remark on its line, and the MiB that it keeps.
@@ -72,8 +71,9 @@ def test_cpp_passes_over_the_standard_library(programs, survivors, flag):
 @pytest.mark.parametrize("debuginfo", [2, 0])
 def test_rust_passes_over_the_ebbtide_crate(programs, survivors, debuginfo):
     crate, source = BIN / "libebbtide.rlib", SOURCES / "sites/buffers.rs"
-    if not shutil.which("rustc") or not crate.exists():
-        pytest.skip("needs rustc, and the crate as `cargo build --workspace` leaves it")
+    need_tool("rustc")
+    if not crate.exists():
+        lacks_a_tool(f"no {crate}, which `cargo build --workspace` leaves")
     flags = ["--edition=2024", f"-Cdebuginfo={debuginfo}", f"--extern=ebbtide={crate}"]
     program = programs.compile(f"buffers{debuginfo}", ["rustc", *flags, f"-L{BIN}/deps", source])
     place = line_of(source, "the buffer") if debuginfo else "buffers::load"

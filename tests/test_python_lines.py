@@ -114,11 +114,8 @@ def test_lines(play, scenario):
 
 
 def test_what_pytorch_takes_past_its_allocator_is_no_part_of_its_cache(simulated, env, tmp_path):
-    def build(name, *flags):
-        return simulated.programs.build("c10", "-shared", "-fPIC", "-O0", *flags, name=name)
-
-    profiler = build("libc10.so", "-DPROFILER")
-    libraries = [build(name, profiler) for name in ("libc10_cuda.so", "libtorch_other.so")]
+    names = "libc10_cuda.so", "libtorch_other.so"
+    libraries = [simulated.programs.torch_allocator(name) for name in names]
     program = """
 import binding, ctypes, sys
 binding.enter()

@@ -1,23 +1,21 @@
 """The page of `ebbtide report --html`, in a browser."""
 
-import os
-
 import pytest
 
-from support import EBBTIDE, ROOT
+from support import EBBTIDE, MIB, ROOT
 from support.browser import CHROMIUM, open_browser
+from support.needs import lacks_a_tool
 from support.processes import run
 from support.recordings import ALLOCATE, CARD, END, FRAME, HEADER, MARK, SITE, recording
 
 SAMPLE = ROOT / "crates/ledger/samples/version-1.ebbtide"
 HOSTILE = "</script><!--<img src=x onerror=alert(1)>\"'&amp;${x}{data}"
-MIB = 1 << 20
 
 
 @pytest.fixture(scope="module")
 def tab(tmp_path_factory):
     if not CHROMIUM:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("no Chromium")
+        lacks_a_tool("no Chromium")
     with open_browser(tmp_path_factory.mktemp("profile")) as tab:
         yield tab
 

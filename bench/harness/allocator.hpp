@@ -11,6 +11,11 @@
 
 inline constexpr std::size_t KiB = 1 << 10, MiB = 1 << 20, GiB = 1 << 30;
 
+struct Block {
+  void* pointer;
+  std::size_t bytes;
+};
+
 struct Held {
   std::uint64_t bytes;
   std::uint64_t peak_bytes;

@@ -1,3 +1,5 @@
+"""Hands each test the result of its case, which a scheduler plays in the background."""
+
 import functools
 import importlib.util
 import os
@@ -7,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.cards import has_real_card
+from support.needs import cannot_use_a_real_card
 
 from .rig import summary
 from .rig.scheduler import Scheduler
@@ -56,12 +59,6 @@ def _case_lacks(case):
     return next((f"no {name}" for name in modules if not importlib.util.find_spec(name)), None)
 
 
-def _cannot_run(reason):
-    if os.environ.get("EBBTIDE_TEST_REAL_CARD") == "1":
-        pytest.fail(f"EBBTIDE_TEST_REAL_CARD is set, but: {reason}", pytrace=False)
-    pytest.skip(reason)
-
-
 def pytest_collection_modifyitems(items):
     """Reports results about as they come, so that a run that is cut short shows what it has."""
     places = [place for place, item in enumerate(items) if _case(item)]
@@ -73,7 +70,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="package")
 def scheduler(request):
     if reason := _machine_lacks():
-        _cannot_run(reason)
+        cannot_use_a_real_card(reason)
     config = request.config
     if (user := config.getoption("as_user")) and os.geteuid():
         pytest.exit("--as-user needs root", pytest.ExitCode.USAGE_ERROR)
@@ -83,9 +80,9 @@ def scheduler(request):
     scheduler = Scheduler([*selected, *(c.stock for c in selected if c.stock)], workplace)
     try:
         if not scheduler.card["listed"]:
-            _cannot_run("NVML gives no figure for each process here")
+            cannot_use_a_real_card("NVML gives no figure for each process here")
         if scheduler.card["free_bytes"] < 1.25 * SMALL_CARD_BYTES:
-            _cannot_run("too little of the card is free")
+            cannot_use_a_real_card("too little of the card is free")
         config.stash[SCHEDULER] = scheduler
         scheduler.start()
         yield scheduler

@@ -39,7 +39,10 @@ def test_cupys_limit_caps_cupy_alone(figures):
     judgements.capped_cupy_alone(figures)
 
 
-@pytest.mark.xfail(reason="an array can lie across 13 of the driver pool's 32 MiB steps: 416 MiB")
+@pytest.mark.xfail(
+    raises=AssertionError,
+    reason="an array can lie across 13 of the driver pool's 32 MiB steps: 416 MiB",
+)
 @plays(cells("reassign"))
 def test_reassigning_a_jax_array_holds_one_arrays_worth_and_deleting_it_none(figures):
     judgements.held_one_array_then_none(figures)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from support.sites import MIB, Recorded, line_of, place
+from support import MIB
+from support.sites import Recorded, line_of, place
 
 pytestmark = pytest.mark.real_card
 

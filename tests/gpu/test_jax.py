@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.real_card, pytest.mark.whole_card]
+from support import MIB
 
-MIB = 1 << 20
+pytestmark = [pytest.mark.real_card, pytest.mark.whole_card]
 
 
 def test_reassigning_an_array_holds_one_arrays_worth_and_deleting_it_none(real, record_property):

@@ -10,8 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from frameworks.scenarios import MIB, card
-from support.cards import has_real_card
-from support.tenants import OUT_OF_MEMORY, FrameworkHouse
+from support.cards import OUT_OF_MEMORY, has_real_card
+from support.needs import cannot_use_a_real_card
+from support.tenants import FrameworkHouse
 
 pytestmark = [pytest.mark.real_card, pytest.mark.whole_card]
 
@@ -30,11 +31,11 @@ def used_mib(*tenants):
 def everyone(programs, tmp_path_factory):
     """Starts all the processes at once, since imports take most of the time."""
     if not has_real_card():
-        pytest.skip("no NVIDIA GPU")
+        cannot_use_a_real_card("no NVIDIA GPU")
     if missing := [name for name in (*FRAMEWORKS, "pynvml") if not importlib.util.find_spec(name)]:
         pytest.skip(f"no {missing[0]}")
     if not shutil.which("ebbtide") or not importlib.util.find_spec("ebbtide"):
-        pytest.skip("the ebbtide wheel is not installed")
+        cannot_use_a_real_card("the ebbtide wheel is not installed")
     with contextlib.closing(FrameworkHouse(tmp_path_factory.mktemp("sharing"))) as house:
         limited = house.run(limit=f"{LIMIT_MIB}MiB")
         residents = {name: house.tenant(name) for name in FRAMEWORKS}

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from support import EBBTIDE
-from support.machine import MIB, advice, eventually, is_alive, rows
-from support.processes import run
+from support import EBBTIDE, MIB
+from support.machine import advice, is_alive, rows
+from support.processes import eventually, output_of
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def machine(any_machine, card):
     return any_machine
 
 
-def test_a3_sixteen_runs_that_wait_for_a_key(machine, record_property):
+def test_sixteen_runs_that_wait_for_a_key(machine, record_property):
     runs = [machine.start_holder(0, managed=it % 2 == 0, terminal=True) for it in range(16)]
     for child in runs:
         child.ready().ask("u")
@@ -52,7 +52,7 @@ def test_a3_sixteen_runs_that_wait_for_a_key(machine, record_property):
 
 
 @pytest.mark.parametrize("managed", [False, True])
-def test_c5_a_killed_trainers_workers_are_found_and_reaped(machine, managed, record_property):
+def test_a_killed_trainers_workers_are_found_and_reaped(machine, managed, record_property):
     trainer, neighbour = machine.start_holder(1024, managed=managed), machine.start_holder(64)
     workers = [trainer.ready().fork(), trainer.fork()]
     neighbours_worker = neighbour.ready().fork()
@@ -74,9 +74,8 @@ def test_c5_a_killed_trainers_workers_are_found_and_reaped(machine, managed, rec
 
 
 def nvidia_smi(query):
-    outcome = run(["nvidia-smi", query, "--format=csv,noheader,nounits"])
-    assert outcome.status == 0, outcome
-    return [line.split(", ") for line in outcome.stdout.splitlines()]
+    table = output_of(["nvidia-smi", query, "--format=csv,noheader,nounits"])
+    return [line.split(", ") for line in table.splitlines()]
 
 
 def smi_processes():

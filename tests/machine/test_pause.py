@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from support import EBBTIDE
-from support.cards import library_path
-from support.machine import MIB, advice, eventually, rows
-from support.tenants import CONTEXT_MIB
+from support import EBBTIDE, MIB
+from support.cards import CARD_MIB, CONTEXT_MIB, library_path
+from support.machine import advice, rows
+from support.processes import eventually
 
 NOT_SUPPORTED, NO_DEVICE = 801, 100
 
@@ -51,7 +51,7 @@ def test_its_memory_leaves_the_card_and_its_calls_wait(machine, managed):
 
 
 def test_a_process_that_filled_the_card_can_come_back(machine):
-    holder = machine.hold(4096 - CONTEXT_MIB)
+    holder = machine.hold(CARD_MIB - CONTEXT_MIB)
     machine.ebbtide("pause", holder.pid)
     machine.ebbtide("resume", holder.pid)
     assert_running(machine, holder)

@@ -8,12 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from support import EBBTIDE
-from support.machine import MIB, advice, eventually, on_the_host, rows
-from support.processes import run
-from support.tenants import CONTEXT_MIB
-
-GIB = 1 << 30
+from support import EBBTIDE, GIB, MIB
+from support.cards import CONTEXT_MIB
+from support.machine import advice, on_the_host, rows
+from support.processes import eventually, output_of, run
 
 
 @pytest.mark.parametrize("sees", ["process", "graphics", "both"])
@@ -100,16 +98,14 @@ def test_a_dead_pid_with_no_fork_in_sight_is_still_shown(machine):
     assert advice(survey, dead.pid) == ["sudo fuser -v /dev/nvidia*"]
 
 
-def test_c6_a_container_names_its_own_and_matches_no_other(machine):
+def test_a_container_names_its_own_and_matches_no_other(machine):
     unshare = ["unshare", "--map-root-user", "--pid", "--kill-child", "--mount-proc"]
     if not shutil.which("unshare") or run([*unshare, "true"]).status != 0:
         pytest.skip("no pid namespace can be made here")
     outsider = machine.hold(1024)
     script = Path(__file__).with_name("container.py")
     words = [EBBTIDE, machine.programs.build("holder"), outsider.pid]
-    outcome = run([*unshare, sys.executable, script, *words], machine.env)
-    assert outcome.status == 0, outcome.stderr
-    seen = json.loads(outcome.stdout)
+    seen = json.loads(output_of([*unshare, sys.executable, script, *words], machine.env))
     plain, managed = seen["plain"], seen["managed"]
 
     for clash in ("with a bystander", "with a process of ours"):

@@ -4,9 +4,10 @@ import subprocess
 
 import pytest
 
-from support import EBBTIDE
-from support.machine import MIB, eventually, is_alive
-from support.tenants import CONTEXT_MIB
+from support import EBBTIDE, MIB
+from support.cards import CONTEXT_MIB
+from support.machine import is_alive
+from support.processes import eventually
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ import termios
 import pytest
 
 from support import EBBTIDE
-from support.machine import eventually, rows
+from support.machine import rows
+from support.processes import eventually
 
 LEAVE_THE_SCREEN = "\x1b[?1049l"
 

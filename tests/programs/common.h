@@ -167,6 +167,16 @@ static inline CUmemoryPool default_pool(void) {
   return pool;
 }
 
+static inline CUmemoryPool new_pool(void) {
+  CUmemPoolProps properties;
+  memset(&properties, 0, sizeof properties);
+  properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  CUmemoryPool pool;
+  CHECK(cuMemPoolCreate(&pool, &properties));
+  return pool;
+}
+
 static inline CUdeviceptr alloc(size_t bytes, CUstream stream) {
   CUdeviceptr block;
   CHECK(cuMemAllocAsync(&block, bytes, stream));
@@ -175,7 +185,7 @@ static inline CUdeviceptr alloc(size_t bytes, CUstream stream) {
 
 static inline CUdeviceptr alloc_plain(size_t bytes) {
   CUdeviceptr block;
-  CHECK(cuMemAlloc(&block, bytes));
+  CHECK(cuMemAlloc(&block, bytes)); /* the plain request */
   return block;
 }
 

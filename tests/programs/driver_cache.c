@@ -3,13 +3,12 @@
 #include "simulated.h"
 
 static void counts_against_the_limit(void) {
-  uint64_t limit = atoll(getenv("LIMIT_MIB")) * MiB;
   CUdeviceptr block;
   start();
-  EXPECT(could_have(OWN_POOL, limit / 4 * 3));
-  EXPECT_THAT(process_bytes(0), >, limit / 4 * 3);
-  EXPECT(granted(PAGE, &block, limit / 2, NULL));
-  EXPECT_THAT(process_bytes(0), <=, limit);
+  EXPECT(could_have(OWN_POOL, LIMIT_BYTES / 4 * 3));
+  EXPECT_THAT(process_bytes(0), >, LIMIT_BYTES / 4 * 3);
+  EXPECT(granted(PAGE, &block, LIMIT_BYTES / 2, NULL));
+  EXPECT_THAT(process_bytes(0), <=, LIMIT_BYTES);
 }
 
 MAIN(SCENARIO(counts_against_the_limit))

@@ -1,5 +1,5 @@
 /* One workload, run in a process of its own for each of its driver calls, with that call failing.
- * ebbtide's calls count as well as the program's. It wants a limit of LIMIT_MIB. */
+ * ebbtide's calls count as well as the program's. It runs under a limit. */
 #include <signal.h>
 #include <sys/wait.h>
 
@@ -7,18 +7,12 @@
 #include "requests.h"
 #include "simulated.h"
 
-void ebbtide_sim_fail(const char *name, uint64_t nth, CUresult code);
-size_t ebbtide_sim_clear_failures(void);
-bool ebbtide_sim_last_failed(const char *name);
-uint64_t ebbtide_sim_calls(const char *name);
-
 #define CONTEXT_BYTES (32 * MiB)
-#define LIMIT_BYTES (atoll(getenv("LIMIT_MIB")) * MiB)
 #define PAST_THE_LAST_CALL 42
 
 static CUresult code;
 static bool unjudged;
-/* Which call from now is to fail, or 0 once one has. The calls that check the result do not count. */
+/* Which call from now is to fail, or 0 once one has. Calls that check the result do not count. */
 static uint64_t countdown, calls_before;
 
 static void expose(void) {

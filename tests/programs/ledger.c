@@ -7,8 +7,8 @@
 
 static void mark(const char *label) { CHECK(FIND(RTLD_DEFAULT, ebbtide_mark)(label)); }
 
-/* Prints the account as another process sees it. */
-static void show_account(void) {
+/* Saves the account, as another process sees it, in the file that ACCOUNT names. */
+static void save_account(void) {
   char command[256];
   snprintf(command, sizeof command, "\"$COMMAND\" why %d --json > \"$ACCOUNT\"", getpid());
   CHECK(system(command));
@@ -18,17 +18,17 @@ static void every_kind(void) {
   CUmemGenericAllocationHandle page;
   start();
   CUstream stream = new_stream();
-  alloc(96 * MiB, stream); /* ordered */
-  for (int i = 0; i < 100; i++) alloc(KiB, stream); /* tiny */
-  alloc_plain(3 * MiB); /* plain */
-  CHECK(create_page(&page, 8 * MiB)); /* page */
+  alloc(96 * MiB, stream);
+  for (int i = 0; i < 100; i++) alloc(KiB, stream);
+  alloc_plain(3 * MiB);
+  CHECK(create_page(&page, 8 * MiB));
   CHECK(cuMemFreeAsync(alloc(64 * MiB, stream), stream));
   CHECK(cuCtxSynchronize());
   if (given("unseen")) {
     CUresult (*take)(int, uint64_t) = dlsym(RTLD_DEFAULT, "ebbtide_sim_take_unseen");
     CHECK(take(0, 40 * MiB));
   }
-  show_account();
+  save_account();
 }
 
 static void on_abort(int signal) {
@@ -40,9 +40,11 @@ static void runs_out(void) {
   if (given("handler")) signal(SIGABRT, on_abort);
   setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
   start();
-  alloc_plain(share(55)); /* first */
-  for (int i = 0; i < 3; i++)
-    EXPECT_THAT(cuMemAllocAsync(&second, share(55), NULL), ==, CUDA_ERROR_OUT_OF_MEMORY); /* second */
+  alloc_plain(share(55));
+  for (int i = 0; i < 3; i++) {
+    CUresult status = cuMemAllocAsync(&second, share(55), NULL); /* second */
+    EXPECT_THAT(status, ==, CUDA_ERROR_OUT_OF_MEMORY);
+  }
   if (given("exit")) exit(3);
   if (given("_exit")) _exit(3);
   if (given("abort")) abort();
@@ -71,8 +73,9 @@ static void steps(void) {
   }
   for (int step = 0; step < 5; step++) {
     mark("step");
-    alloc(4 * MiB, NULL); /* leak */
-    for (int i = 0; i < (given("many") ? 1000 : 1); i++) CHECK(cuMemFreeAsync(alloc(MiB, NULL), NULL));
+    alloc(4 * MiB, NULL);
+    for (int i = 0; i < (given("many") ? 1000 : 1); i++)
+      CHECK(cuMemFreeAsync(alloc(MiB, NULL), NULL));
   }
   if (given("closes")) EXPECT_THAT(lseek(decoy, 0, SEEK_END), ==, 0);
   if (given("killed")) raise(SIGKILL);
@@ -93,7 +96,7 @@ static void inside_a_cache(void) {
   block(idle, 60 * MiB);
   block(idle, -60 * (long)MiB);
   EXPECT_THAT(*(int *)dlsym(library, "reports"), ==, 3);
-  show_account();
+  save_account();
 }
 
 MAIN(SCENARIO(every_kind), SCENARIO(runs_out), SCENARIO(steps), SCENARIO(inside_a_cache))

@@ -1,21 +1,20 @@
-/* A limit on a simulated card of 4 GiB. LIMIT_MIB repeats it, and DOUBT_MIB is how much of a
- * neighbour's memory may be taken for our context. */
+/* A limit on a simulated card of 4 GiB. DOUBT_MIB is how much of a neighbour's memory may be taken
+ * for our context. */
 #include "requests.h"
 #include "simulated.h"
 
-#define LIMIT (atoll(getenv("LIMIT_MIB")) * MiB)
-#define DOUBT (atoll(getenv("DOUBT_MIB") ?: "0") * MiB)
+#define DOUBT_BYTES (atoll(getenv("DOUBT_MIB") ?: "0") * MiB)
 
 /* Allocates until refused, checks the card's own figure at each step, and frees everything. */
 static void fill_and_empty(enum kind kind, size_t bytes, int card) {
   static CUdeviceptr blocks[4096];
   size_t count = 0;
   while (granted(kind, &blocks[count], bytes, NULL)) {
-    EXPECT_THAT(process_bytes(card), <=, LIMIT);
+    EXPECT_THAT(process_bytes(card), <=, LIMIT_BYTES);
     EXPECT_THAT(++count, <, COUNT(blocks));
   }
-  EXPECT_THAT(process_bytes(card), <=, LIMIT);
-  EXPECT_THAT(process_bytes(card), >=, LIMIT - DOUBT - FEW_PAGES);
+  EXPECT_THAT(process_bytes(card), <=, LIMIT_BYTES);
+  EXPECT_THAT(process_bytes(card), >=, LIMIT_BYTES - DOUBT_BYTES - FEW_PAGES);
   while (count) give_back(kind, blocks[--count], NULL);
 }
 
@@ -30,9 +29,9 @@ static void each_kind_after_each_other(void) {
   start();
   for (int first = 0; first < KINDS; first++)
     for (int second = 0; second < KINDS; second++) {
-      if (!could_have(first, LIMIT / 10 * 7) || !could_have(second, LIMIT / 10 * 7))
+      if (!could_have(first, LIMIT_BYTES / 10 * 7) || !could_have(second, LIMIT_BYTES / 10 * 7))
         FAIL("kind %d, then kind %d, was refused", first, second);
-      EXPECT_THAT(process_bytes(0), <=, LIMIT);
+      EXPECT_THAT(process_bytes(0), <=, LIMIT_BYTES);
     }
 }
 
@@ -44,7 +43,7 @@ static void *race(void *number) {
     CUdeviceptr blocks[256];
     size_t count = 0;
     while (granted(kind, &blocks[count], (20 + rand() % 40) * MiB, stream)) {
-      EXPECT_THAT(process_bytes(0), <=, LIMIT);
+      EXPECT_THAT(process_bytes(0), <=, LIMIT_BYTES);
       EXPECT_THAT(++count, <, COUNT(blocks));
     }
     while (count) give_back(kind, blocks[--count], stream);
@@ -63,7 +62,7 @@ static void threads(void) {
 
 static void each_card(void) {
   start();
-  alloc_plain(LIMIT / 2);
+  alloc_plain(LIMIT_BYTES / 2);
   enter_primary_context(1);
   fill_and_empty(ORDERED, 14 * MiB, 1);
 }
@@ -112,8 +111,8 @@ static void neighbour_leaves_less_than_the_limit(void) {
 static void expect_figures_within_the_limit(void) {
   size_t available, total;
   CHECK(cuMemGetInfo(&available, &total));
-  EXPECT_THAT(total, ==, LIMIT);
-  EXPECT_THAT(available, ==, LIMIT - process_bytes(0));
+  EXPECT_THAT(total, ==, LIMIT_BYTES);
+  EXPECT_THAT(available, ==, LIMIT_BYTES - process_bytes(0));
 }
 
 static void free_memory_query(void) {
@@ -124,7 +123,7 @@ static void free_memory_query(void) {
   use_and_free(200 * MiB, NULL);
   expect_figures_within_the_limit();
   EXPECT_THAT(stats().context_bytes, ==, context_bytes);
-  EXPECT_THAT(stats().limit_bytes, ==, LIMIT);
+  EXPECT_THAT(stats().limit_bytes, ==, LIMIT_BYTES);
   /* A program that sizes itself by the answer must get what it then asks for. */
   EXPECT(could_have(PLAIN, free_bytes()));
 }
@@ -158,8 +157,8 @@ static void host_memory_is_not_counted(void) {
   CUmemGenericAllocationHandle page;
   CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED};
   properties.location.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
-  CHECK(cuMemCreate(&page, 2 * LIMIT, &properties, 0));
-  CHECK(cuMemAllocManaged(&managed, 2 * LIMIT, CU_MEM_ATTACH_GLOBAL));
+  CHECK(cuMemCreate(&page, 2 * LIMIT_BYTES, &properties, 0));
+  CHECK(cuMemAllocManaged(&managed, 2 * LIMIT_BYTES, CU_MEM_ATTACH_GLOBAL));
   EXPECT(could_have(PLAIN, share(90)));
 }
 
@@ -168,7 +167,7 @@ static void an_impossible_request_disturbs_nothing(void) {
   use_and_free(share(50), NULL);
   CHECK(cuCtxSynchronize());
   uint64_t before = process_bytes(0);
-  for (int kind = 0; kind < KINDS; kind++) EXPECT(!could_have(kind, 2 * LIMIT + 2 * MiB));
+  for (int kind = 0; kind < KINDS; kind++) EXPECT(!could_have(kind, 2 * LIMIT_BYTES + 2 * MiB));
   EXPECT_THAT(process_bytes(0), ==, before);
 }
 
@@ -178,7 +177,7 @@ static void unseen_growth(void) {
   CHECK(cuCtxSynchronize());
   for (int times = 1; times <= 2; times++) {
     CHECK(ebbtide_sim_take_unseen(0, share(30)));
-    EVENTUALLY((free_bytes(), process_bytes(0)), <=, LIMIT);
+    EVENTUALLY((free_bytes(), process_bytes(0)), <=, LIMIT_BYTES);
     EXPECT_THAT(stats().context_bytes, >=, times * share(30));
     fill_and_empty(ORDERED, 14 * MiB, 0);
     CHECK(cuCtxSynchronize());
@@ -197,35 +196,35 @@ static ebbtide_status set_limit(int card, uint64_t bytes) {
 
 /* Runs with no --limit. */
 static void set_by_the_program(void) {
-  if (given("before_the_driver_starts")) CHECK(set_limit(-1, LIMIT));
+  if (given("before_the_driver_starts")) CHECK(set_limit(-1, LIMIT_BYTES));
   start();
   if (!given("before_the_driver_starts")) {
     EXPECT_THAT(stats().limit_bytes, ==, EBBTIDE_NO_LIMIT);
-    use_and_free(2 * LIMIT, NULL);
+    use_and_free(2 * LIMIT_BYTES, NULL);
     CHECK(cuCtxSynchronize());
-    CHECK(set_limit(0, LIMIT));
+    CHECK(set_limit(0, LIMIT_BYTES));
   }
-  EXPECT_THAT(stats().limit_bytes, ==, LIMIT);
+  EXPECT_THAT(stats().limit_bytes, ==, LIMIT_BYTES);
   fill_and_empty(ORDERED, 14 * MiB, 0);
   CHECK(cuCtxSynchronize());
-  EXPECT(fits(LIMIT - 2 * FEW_PAGES) && !fits(LIMIT) && !fits(UINT64_MAX));
+  EXPECT(fits(LIMIT_BYTES - 2 * FEW_PAGES) && !fits(LIMIT_BYTES) && !fits(UINT64_MAX));
 
-  CUdeviceptr kept = alloc_stamped(LIMIT / 2, 3, NULL);
-  EXPECT(fits(LIMIT / 4) && !fits(LIMIT / 2));
-  CHECK(set_limit(0, LIMIT / 4));
+  CUdeviceptr kept = alloc_stamped(LIMIT_BYTES / 2, 3, NULL);
+  EXPECT(fits(LIMIT_BYTES / 4) && !fits(LIMIT_BYTES / 2));
+  CHECK(set_limit(0, LIMIT_BYTES / 4));
   EXPECT_THAT(free_bytes(), ==, 0);
   EXPECT(!fits(FEW_PAGES) && !could_have(ORDERED, FEW_PAGES) && !could_have(PLAIN, FEW_PAGES));
-  expect_stamp(kept, LIMIT / 2, 3, NULL);
+  expect_stamp(kept, LIMIT_BYTES / 2, 3, NULL);
 
   CHECK(set_limit(-1, EBBTIDE_NO_LIMIT));
-  EXPECT(fits(2 * LIMIT) && could_have(PLAIN, 2 * LIMIT) && !fits(4096 * MiB));
+  EXPECT(fits(2 * LIMIT_BYTES) && could_have(PLAIN, 2 * LIMIT_BYTES) && !fits(4096 * MiB));
 }
 
 static void bad_arguments(void) {
   start();
   int answer;
-  EXPECT_THAT(set_limit(7, LIMIT), ==, EBBTIDE_INVALID_ARGUMENT);
-  EXPECT_THAT(set_limit(-2, LIMIT), ==, EBBTIDE_INVALID_ARGUMENT);
+  EXPECT_THAT(set_limit(7, LIMIT_BYTES), ==, EBBTIDE_INVALID_ARGUMENT);
+  EXPECT_THAT(set_limit(-2, LIMIT_BYTES), ==, EBBTIDE_INVALID_ARGUMENT);
   EXPECT_THAT(FIND(RTLD_DEFAULT, ebbtide_fits)(7, 1, &answer), ==, EBBTIDE_INVALID_ARGUMENT);
   EXPECT_THAT(FIND(RTLD_DEFAULT, ebbtide_fits)(0, 1, NULL), ==, EBBTIDE_INVALID_ARGUMENT);
 }

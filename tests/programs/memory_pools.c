@@ -3,14 +3,6 @@
 
 #define BYTES (128 * MiB)
 
-static CUmemoryPool new_pool(void) {
-  CUmemPoolProps properties = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
-                               .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE}};
-  CUmemoryPool pool;
-  CHECK(cuMemPoolCreate(&pool, &properties));
-  return pool;
-}
-
 static cuuint64_t attribute(CUmemoryPool pool, CUmemPool_attribute which) {
   cuuint64_t value;
   CHECK(cuMemPoolGetAttribute(pool, which, &value));

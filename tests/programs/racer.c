@@ -20,9 +20,9 @@ static uint64_t card_figure(void) {
 
 static void expect_the_limit_to_hold(void) {
   /* The figure is summed one process at a time, so a single reading can count a block twice. */
-  uint64_t least = UINT64_MAX, limit = atoll(getenv("LIMIT_MIB")) * MiB;
-  for (int readings = 0; readings < 4 && least > limit; readings++) least = card_figure();
-  EXPECT_THAT(least, <=, limit);
+  uint64_t least = UINT64_MAX;
+  for (int readings = 0; readings < 4 && least > LIMIT_BYTES; readings++) least = card_figure();
+  EXPECT_THAT(least, <=, LIMIT_BYTES);
 }
 
 static void race(void) {

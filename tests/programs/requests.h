@@ -14,11 +14,7 @@ static inline enum kind given_kind(void) {
 
 static CUmemoryPool own_pool;
 
-static inline void create_own_pool(void) {
-  CUmemPoolProps properties = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED};
-  properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  CHECK(cuMemPoolCreate(&own_pool, &properties));
-}
+static inline void create_own_pool(void) { own_pool = new_pool(); }
 
 static inline CUresult ask(enum kind kind, CUdeviceptr *block, size_t bytes, CUstream stream) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;

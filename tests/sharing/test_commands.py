@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from support.tenants import CONTEXT_MIB, eventually
+from support.cards import CONTEXT_MIB
+from support.processes import eventually
 
 
 def test_trim_reaches_one_process_or_all_and_leaves_live_memory(house):

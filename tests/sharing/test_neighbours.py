@@ -2,12 +2,14 @@
 
 import pytest
 
-from support.tenants import CARD_MIB, CONTEXT_MIB, OUT_OF_MEMORY, eventually
+from support.cards import CARD_MIB, CONTEXT_MIB, OUT_OF_MEMORY
+from support.processes import eventually
+from support.programs import REQUEST_KINDS
 
 MOST = CARD_MIB * 7 // 10 // 2 * 2
 
 
-@pytest.mark.parametrize("kind", ["ordered", "plain", "pitched", "page", "own_pool"])
+@pytest.mark.parametrize("kind", REQUEST_KINDS)
 def test_each_kind_of_request_gets_an_idle_neighbours_cache(house, kind):
     holder = house.tenant().holding(2, "ordered")
     assert holder("take", MOST, "ordered") and holder("drop_while_busy") == holder("finish") == 0

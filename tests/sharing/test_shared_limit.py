@@ -9,11 +9,11 @@ import time
 import pytest
 
 from support import EBBTIDE
-from support.processes import TIMEOUT_S, run
-from support.tenants import CONTEXT_MIB, OUT_OF_MEMORY, eventually
+from support.cards import CONTEXT_MIB, OUT_OF_MEMORY
+from support.processes import TIMEOUT_S, eventually, run
+from support.programs import REQUEST_KINDS
 
 LIMIT_MIB = 1002
-KINDS = ["ordered", "plain", "pitched", "page", "own_pool"]
 # What a request may need beyond its size.
 SLACK_MIB = 64
 RACE_STEPS = 20
@@ -28,14 +28,14 @@ def is_full(*tenants, limit_mib=LIMIT_MIB):
     return limit_mib - SLACK_MIB <= sum(tenant("used_mib") for tenant in tenants) <= limit_mib
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", REQUEST_KINDS)
 def test_a_sibling_gets_what_the_other_leaves(house, limited, kind):
     first, second = house.tenant(limited).holding(600, kind), house.tenant(limited)
     second("fill", 14, kind)
     assert is_full(first, second)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", REQUEST_KINDS)
 def test_what_a_sibling_has_freed_is_there_at_once(house, limited, kind):
     pair = [house.tenant(limited), house.tenant(limited)]
     for tenant in pair * 2:

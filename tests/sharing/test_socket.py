@@ -12,8 +12,7 @@ import sys
 import pytest
 
 from support import EBBTIDE
-from support.processes import TIMEOUT_S, run
-from support.tenants import eventually
+from support.processes import CONTROL_VARIABLE, TIMEOUT_S, eventually, run
 
 OFFER = b'{"version":1,"ask":"offer","uuid":""}\n'
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
@@ -86,7 +85,7 @@ def test_stale_sockets_are_not_taken_for_processes_and_other_files_stay(house):
 
 
 def test_a_path_too_long_for_an_address_works(house):
-    house.directory = house.env["_EBBTIDE_CONTROL_DIR"] = house.folder / ("long" * 50)
+    house.directory = house.env[CONTROL_VARIABLE] = house.folder / ("long" * 50)
     assert_unharmed(house, house.tenant())
 
 
@@ -129,7 +128,8 @@ def test_garbage_and_oversized_requests_are_refused_in_words(house):
         (b'{"version":1,"ask":"trim","caches":true,"patience_ms":-1}\n', "unknown"),
     ]:
         assert reply_to(path, message)["refusal"]["reason"] == reason, message
-    for message in [b" " * (8 << 20), *(random.randbytes(200) + b"\n" for _ in range(50))]:
+    noise = [random.Random(seed).randbytes(200) + b"\n" for seed in range(50)]
+    for message in [b" " * (8 << 20), *noise]:
         assert "answer" not in (reply_to(path, message) or {})
     assert "answer" in reply_to(path, OFFER.replace(b"}", b',"later":[1]}'))
     assert_unharmed(house, tenant)

@@ -8,3 +8,6 @@ BIN = (ROOT / os.environ.get("EBBTIDE_TEST_BIN", "target/debug")).resolve()
 EBBTIDE = BIN / "ebbtide"
 LIBRARY = BIN / "libebbtide.so"
 SIMULATOR = BIN / "libebbtide_sim.so"
+
+MIB = 1 << 20
+GIB = 1 << 30

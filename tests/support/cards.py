@@ -6,12 +6,18 @@ import sys
 from dataclasses import dataclass
 
 from support import EBBTIDE
-from support.processes import run
+from support.processes import option_words, run
 from support.programs import Programs
 
 # Values of --keep. The first puts give-back inside every scenario's naps; the second rules it out.
 BRIEFLY = "20ms"
 FOR_EVER = "1h"
+
+# The simulated card that most tests get, and what a context costs on it.
+CARD_MIB = 4096
+CONTEXT_MIB = 32
+# The driver's status.
+OUT_OF_MEMORY = 2
 
 _PROBE = """
 import ctypes
@@ -25,9 +31,10 @@ def has_real_card():
     return run([sys.executable, "-c", _PROBE]).status == 0
 
 
-def library_path(folder):
-    folders = [str(folder), os.environ.get("LD_LIBRARY_PATH")]
-    return {"LD_LIBRARY_PATH": ":".join(filter(None, folders))}
+def library_path(*folders):
+    """The variable that puts these ahead of the inherited ones."""
+    every = [*map(str, folders), os.environ.get("LD_LIBRARY_PATH")]
+    return {"LD_LIBRARY_PATH": ":".join(filter(None, every))}
 
 
 @dataclass
@@ -37,10 +44,8 @@ class Card:
     simulate: str | None = None
 
     def launcher(self, **options):
-        """The words that go in front of a command. An option of None is left out."""
-        options["simulate"] = self.simulate
-        words = [w for k, v in options.items() if v is not None for w in (f"--{k}", v)]
-        return [EBBTIDE, "run", *words, "--"]
+        """The words that go in front of a command."""
+        return [EBBTIDE, "run", *option_words(**options, simulate=self.simulate), "--"]
 
     def _run(self, command, env):
         # Simulated cards run on busy CI machines. Time on a real one is dear, so give up sooner.
@@ -66,6 +71,3 @@ class Card:
     def play(self, program, *words, keep=BRIEFLY, **options):
         """Runs a scenario of tests/programs under `ebbtide run`."""
         return self.run(self.programs.build(program), *words, keep=keep, **options)
-
-    def play_bare(self, program, *words):
-        return self.run_bare(self.programs.build(program), *words)

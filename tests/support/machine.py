@@ -8,27 +8,16 @@ import select
 import signal
 import subprocess
 import termios
-import time
 from pathlib import Path
 
 import pytest
 
 from support import EBBTIDE
-from support.cards import FOR_EVER, library_path
-from support.nvml import nvml
-from support.processes import environment, run
+from support.cards import FOR_EVER
+from support.nvml import nvml_and_driver
+from support.processes import CONTROL_VARIABLE, environment, eventually, run
 
-MIB = 1 << 20
 PATIENCE_S = 40
-
-
-def eventually(probe):
-    """The first true answer."""
-    deadline = time.monotonic() + PATIENCE_S / 2
-    while not (answer := probe()):
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.03)
-    return answer
 
 
 def state_letter(pid):
@@ -116,9 +105,8 @@ class Machine:
 
     def __init__(self, card, folder):
         self.programs, self.folder, self.children = card.programs, folder, []
-        self.simulated = bool(card.simulate)
-        self.env = {"_EBBTIDE_CONTROL_DIR": folder / "control", "DEADLINE_S": PATIENCE_S}
-        if self.simulated:
+        self.env = {CONTROL_VARIABLE: folder / "control", "DEADLINE_S": PATIENCE_S}
+        if card.simulate:
             self.env |= {
                 "EBBTIDE_SIM_CARDS": card.simulate,
                 "EBBTIDE_SIM_STATE": folder / "state",
@@ -127,9 +115,7 @@ class Machine:
             self.use_nvml("process")
 
     def use_nvml(self, sees):
-        self.env |= nvml(self.programs, sees)
-        first = self.env["LD_LIBRARY_PATH"].split(":")[0]
-        self.env |= library_path(f"{first}:{self.programs.simulated_driver.parent}")
+        self.env |= nvml_and_driver(self.programs, sees)
 
     def start(self, *command, env=None, **options):
         command = [word if isinstance(word, bytes) else str(word) for word in command]

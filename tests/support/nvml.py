@@ -3,8 +3,7 @@
 from support.cards import library_path
 
 
-def nvml(programs, sees):
-    """The variables for one of the kinds in tests/programs/nvml.c, or for `absent`."""
+def _folder(programs, sees):
     folder = programs.folder / ("no_nvml" if sees == "absent" else "nvml")
     folder.mkdir(exist_ok=True)
     if sees == "absent":
@@ -12,4 +11,15 @@ def nvml(programs, sees):
         (folder / "libnvidia-ml.so.1").touch()
     else:
         programs.build("nvml", "-shared", "-fPIC", name="nvml/libnvidia-ml.so.1")
-    return library_path(folder) | {"NVML_SEES": sees}
+    return folder
+
+
+def nvml(programs, sees):
+    """The variables for one of the kinds in tests/programs/nvml.c, or for `absent`."""
+    return library_path(_folder(programs, sees)) | {"NVML_SEES": sees}
+
+
+def nvml_and_driver(programs, sees):
+    """The same, with the simulated driver installed as a real one would be."""
+    folders = _folder(programs, sees), programs.simulated_driver.parent
+    return library_path(*folders) | {"NVML_SEES": sees}

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import time
 from dataclasses import dataclass
 
 import pytest
@@ -75,3 +76,25 @@ def run(command, env=None, timeout_s=TIMEOUT_S):
                 pytest.fail(f"still running after {timeout_s} s: {command}\n{error.stderr}")
             raise
     return Outcome(child.returncode, stdout, stderr)
+
+
+def output_of(command, env=None, timeout_s=TIMEOUT_S):
+    """The standard output of a command that must succeed."""
+    outcome = run(command, env, timeout_s)
+    assert outcome.status == 0, f"status {outcome.status}\n{outcome.stdout}{outcome.stderr}"
+    return outcome.stdout
+
+
+def option_words(**options):
+    """`limit="1GiB"` becomes `--limit 1GiB`. An option of None is left out."""
+    given = {name: value for name, value in options.items() if value is not None}
+    return [word for name, value in given.items() for word in (f"--{name}", value)]
+
+
+def eventually(probe):
+    """The first true answer."""
+    deadline = time.monotonic() + TIMEOUT_S / 2
+    while not (answer := probe()):
+        assert time.monotonic() < deadline, f"it was still not true after {TIMEOUT_S / 2:.0f} s"
+        time.sleep(0.02)
+    return answer

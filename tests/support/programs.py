@@ -3,11 +3,13 @@
 import fcntl
 
 from support import BIN, ROOT, SIMULATOR
-from support.processes import run
+from support.processes import output_of
 from support.toolkit import cuda_include
 
 SOURCES = ROOT / "tests/programs"
 LINK_EBBTIDE = ("-DLINKED", f"-L{BIN}", "-lebbtide", f"-Wl,-rpath,{BIN}")
+# The ways of asking for memory in requests.h.
+REQUEST_KINDS = ["ordered", "plain", "pitched", "page", "own_pool"]
 
 
 class Programs:
@@ -28,12 +30,7 @@ class Programs:
     def compile(self, name, command):
         """Runs a compiler, unless it has made `name` already."""
         output = self.folder / name
-
-        def make():
-            outcome = run([*command, "-o", output], timeout_s=180)
-            assert outcome.status == 0, outcome.stderr
-
-        return self._once(output, make)
+        return self._once(output, lambda: output_of([*command, "-o", output], timeout_s=180))
 
     def build(self, source, *flags, name=None, language="c"):
         """A program that calls the driver by name needs libcuda.so.1, whichever one it then finds.
@@ -51,3 +48,9 @@ class Programs:
                 *(f"-L{self.simulated_driver.parent}", "-l:libcuda.so.1", "-ldl"),
             ],
         )
+
+    def torch_allocator(self, name="libc10_cuda.so"):
+        """The stand-in for PyTorch's allocator. ebbtide knows its cache by the default name."""
+        shared = ("-shared", "-fPIC", "-O0")
+        profiler = self.build("c10", *shared, "-DPROFILER", name="libc10.so")
+        return self.build("c10", *shared, profiler, name=name)

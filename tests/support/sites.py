@@ -6,8 +6,6 @@ import json
 from support import EBBTIDE
 from support.processes import run
 
-MIB = 1 << 20
-
 
 def line_of(source, remark):
     """`file:line` of the one line that has `remark` in a comment."""
@@ -33,15 +31,20 @@ def live_bytes(sites):
     return dict(found)
 
 
+def report_on(recording, origin=None):
+    """What `ebbtide report` finds. A failure shows the recording's `origin` too."""
+    outcome = run([EBBTIDE, "report", "--json", recording])
+    assert outcome.status == 0, (outcome.stderr, origin)
+    return json.loads(outcome.stdout)
+
+
 class Recorded:
     """The outcome of a command under `run --record`, and the report on it."""
 
     def __init__(self, card, folder, *command, env=None):
         recording = folder / "run.ebb"
         self.outcome = card.run(*command, env=env, record=recording)
-        reported = run([EBBTIDE, "report", "--json", recording])
-        assert reported.status == 0, (reported.stderr, self.outcome)
-        report = json.loads(reported.stdout)
+        report = report_on(recording, self.outcome)
         self.findings = report["findings"]
         (self.summary,) = report["recordings"]
         assert self.summary["cards"], self.outcome

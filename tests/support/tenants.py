@@ -8,26 +8,14 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from support import EBBTIDE, ROOT
-from support.cards import FOR_EVER
-from support.nvml import nvml
-from support.processes import TIMEOUT_S, environment, run
-
-CARD_MIB = 4096
-CONTEXT_MIB = 32
-OUT_OF_MEMORY = 2
-
-
-def eventually(condition):
-    deadline = time.monotonic() + TIMEOUT_S / 2
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
+from support.cards import CARD_MIB, FOR_EVER
+from support.nvml import nvml_and_driver
+from support.processes import CONTROL_VARIABLE, TIMEOUT_S, environment, option_words, output_of, run
 
 
 class Tenant:
@@ -110,13 +98,13 @@ class House:
     def __init__(self, folder, env, command=EBBTIDE):
         self.command = command
         self.folder, self.directory, self.tenants = folder, folder / "control", []
-        self.env = env | {"_EBBTIDE_CONTROL_DIR": self.directory}
+        self.env = env | {CONTROL_VARIABLE: self.directory}
 
     def run(self, inside=None, **options):
         """The variables that a run gives its processes. One that is started with them is like a
         child whose descriptors were closed, and whose parents have all ended."""
-        words = [w for k, v in ({"keep": FOR_EVER} | options).items() for w in (f"--{k}", v)]
-        listing = run([self.command, "run", *words, "env", "-0"], inside or self.env).stdout
+        words = option_words(**({"keep": FOR_EVER} | options))
+        listing = output_of([self.command, "run", *words, "env", "-0"], inside or self.env)
         return dict(entry.split("=", 1) for entry in listing.split("\0") if entry)
 
     def start(self, command, env):
@@ -136,9 +124,7 @@ class House:
         return run([self.command, *words], self.env)
 
     def json(self, *words):
-        outcome = self.ebbtide(*words, "--json")
-        assert outcome.status == 0, outcome.stderr
-        return json.loads(outcome.stdout)
+        return json.loads(output_of([self.command, *words, "--json"], self.env))
 
     def sockets(self):
         return sorted(self.directory.glob("*.sock"))
@@ -146,14 +132,11 @@ class House:
 
 class SimulatedHouse(House):
     def __init__(self, folder, programs, command=EBBTIDE):
-        finds_nvml = nvml(programs, "process")
-        libraries = f"{programs.simulated_driver.parent}:{finds_nvml['LD_LIBRARY_PATH']}"
         cards = {
-            "LD_LIBRARY_PATH": libraries,
             "EBBTIDE_SIM_CARDS": f"{CARD_MIB << 20},{CARD_MIB << 20}",
             "EBBTIDE_SIM_STATE": folder / "cards",
         }
-        super().__init__(folder, finds_nvml | cards, command)
+        super().__init__(folder, nvml_and_driver(programs, "process") | cards, command)
         self.programs = programs
 
     def newcomer(self, run=None):

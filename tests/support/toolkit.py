@@ -25,6 +25,12 @@ def nvcc():
     return next((path for home in _toolkits() if (path := home / "bin/nvcc").exists()), None)
 
 
+def cuda_library(name):
+    """One of NVIDIA's shared libraries in any version, or None."""
+    homes = _toolkits() + _wheels()
+    return next((path for home in homes for path in home.glob(f"lib*/{name}.*")), None)
+
+
 @functools.cache
 def cuda_include():
     for home in _toolkits() + _wheels():

@@ -42,11 +42,6 @@ void launch(CUfunction kernel, CUstream stream, std::uint64_t duration_ns) {
   DRIVER_CALL(cuLaunchKernel, kernel, 1, 1, 1, 1, 1, 1, 0, stream, arguments, nullptr);
 }
 
-struct Block {
-  void* pointer;
-  std::size_t bytes;
-};
-
 }  // namespace
 
 void section::blocking(const Paths&) {

@@ -14,11 +14,6 @@ constexpr std::size_t batch_blocks = 100;
 constexpr std::size_t warm_batches = 200, timed_batches = 1'000;
 constexpr double fill_limit_ms = 6'000, phase_limit_ms = 500;
 
-struct Block {
-  void* pointer;
-  std::size_t bytes;
-};
-
 struct Cost {
   double median_ns;
   double mean_ns;

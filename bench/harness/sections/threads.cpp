@@ -26,11 +26,6 @@ struct Step {
   std::size_t bytes;
 };
 
-struct Block {
-  void* pointer;
-  std::size_t bytes;
-};
-
 // Returns the number of calls made while `counting` was set.
 std::uint64_t work(Allocator& allocator, CUstream stream, int seed, Shared& shared) {
   driver::enter_context();

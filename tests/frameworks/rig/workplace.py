@@ -8,7 +8,7 @@ import tempfile
 import uuid
 from pathlib import Path
 
-from support.processes import environment
+from support.processes import CONTROL_VARIABLE, environment
 
 SCENARIOS = Path(__file__).parents[1] / "scenarios"
 
@@ -56,7 +56,7 @@ class Workplace:
 
     def start(self, command, env=None, **streams):
         # Neighbours would empty each other's caches.
-        apart = {"_EBBTIDE_CONTROL_DIR": str(self.folder / uuid.uuid4().hex[:8])}
+        apart = {CONTROL_VARIABLE: str(self.folder / uuid.uuid4().hex[:8])}
         return subprocess.Popen(
             command,
             cwd=self.folder,

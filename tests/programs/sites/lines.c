@@ -39,6 +39,6 @@ int main(int argc, char **argv) {
   for (int i = 0; i < 7; i++) load_under_an_array(1 + i * i * 1000);
   join(spawn(load_in_a_thread, NULL));
   arguments = argv + 1;
-  if (given("fail")) return cuMemAlloc(&block, card_bytes); /* too much */
+  if (given("fail")) return cuMemAlloc(&block, card_bytes);
   return puts("ok") < 0;
 }

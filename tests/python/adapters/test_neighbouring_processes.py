@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from test_numba_adapter import pytestmark as needs_numba
 
-from support.tenants import CARD_MIB, CONTEXT_MIB, SimulatedHouse
+from support.cards import CARD_MIB, CONTEXT_MIB
+from support.tenants import SimulatedHouse
 from support.wheel import COMMAND
 
 MOST = CARD_MIB * 7 // 10 // 2 * 2

@@ -23,13 +23,13 @@ from pathlib import Path
 import pytest
 from examples import EXAMPLES, PAGES, examples_of
 
-from support import BIN, ROOT
-from support.nvml import nvml
-from support.processes import run
+from support import BIN, GIB, ROOT
+from support.mpi import AS_ROOT, LOOPBACK_ONLY, need_open_mpi
+from support.needs import need_tool
+from support.nvml import nvml_and_driver
+from support.processes import output_of
 from support.toolkit import cuda_include
 from support.wheel import COMMAND, PACKAGE
-from test_fortran import need_gfortran
-from test_mpi import AS_ROOT, LOOPBACK_ONLY, open_mpi  # noqa: F401
 
 # These build, test or measure the project itself. Only the paths that they name are checked.
 NOT_RUN = re.compile(
@@ -57,12 +57,10 @@ def imports(example):
 
 
 def succeed(*command, env=None):
-    outcome = run(command, env, timeout_s=120)
-    assert outcome.status == 0, outcome.stdout + outcome.stderr
-    return outcome.stdout
+    return output_of(command, env, timeout_s=120)
 
 
-def run_shell(example, env, request):
+def run_shell(example, env):
     lines = []
     for line in example.text.splitlines():
         if NOT_RUN.match(line):
@@ -72,9 +70,10 @@ def run_shell(example, env, request):
             lines.append(line)
     script = "\n".join(lines)
     if "mpirun" in script:
-        request.getfixturevalue("open_mpi")
-    if "gfortran" in script:
-        need_gfortran()
+        need_open_mpi()
+    for tool in ("gfortran", "pkg-config"):
+        if tool in script:
+            need_tool(tool)
 
     for name, body in STAND_INS.items():
         Path(name).write_text(f"#!/bin/sh\n{body}\n")
@@ -97,7 +96,7 @@ def run_shell(example, env, request):
         assert Path("managed").exists()
 
 
-def run_python(example, env, request):
+def run_python(example, env):
     with contextlib.ExitStack() as stack:
         arguments = []
         if "distributed" in imports(example):
@@ -109,7 +108,7 @@ def run_python(example, env, request):
         succeed(sys.executable, "example.py", *arguments, env=env)
 
 
-def run_rust(example, env, request):
+def run_rust(example, env):
     body = f"fn main() -> Result<(), Box<dyn std::error::Error>> {{\n{example.text}Ok(())\n}}"
     Path("example.rs").write_text(body)
     crate = ["--extern", f"ebbtide={BIN}/libebbtide.rlib", "-L", f"dependency={BIN}/deps"]
@@ -117,7 +116,7 @@ def run_rust(example, env, request):
     succeed("./example", env=env)
 
 
-def link_declarations(example, env, request):
+def link_declarations(example, env):
     """C that is no file declares functions of ours, which must exist."""
     names = re.findall(r"^\w.*?\b(ebbtide_\w+)\(", example.text, re.MULTILINE)
     assert names, "start a C program with its file's name, and build it in an `sh` block"
@@ -127,7 +126,7 @@ def link_declarations(example, env, request):
     succeed("cc", f"-I{cuda_include()}", "example.c", *libraries)
 
 
-def run_kernel_command(example, env, request):
+def run_kernel_command(example, env):
     """The JSON is the `argv` of a Jupyter kernel. With no client, it is asked for its version."""
     argv = json.loads(f"{{{example.text}}}")["argv"]
     words = [word.replace("/path/to/env/bin", str(COMMAND.parent)) for word in argv]
@@ -164,9 +163,8 @@ def test_the_example_runs(example, programs, request, tmp_path, monkeypatch):
             pytest.skip(f"needs {missing}")
         env = {}
     else:
-        env = nvml(programs, "process") | {"EBBTIDE_SIM_CARDS": 32 << 30}
-        env["LD_LIBRARY_PATH"] = f"{programs.simulated_driver.parent}:{env['LD_LIBRARY_PATH']}"
-    RUNNERS[example.language](example, env, request)
+        env = nvml_and_driver(programs, "process") | {"EBBTIDE_SIM_CARDS": 32 * GIB}
+    RUNNERS[example.language](example, env)
 
 
 @pytest.mark.parametrize("file", [it for it in EXAMPLES if it.file_name], ids=str)

@@ -7,9 +7,9 @@ import shutil
 import pytest
 
 from support import EBBTIDE, ROOT
+from support.needs import need_tool
 from support.processes import run
 from support.wheel import COMMAND, PACKAGE
-from test_fortran import need_gfortran
 
 CMAKE = COMMAND.with_name("cmake")
 FORTRAN = """
@@ -39,6 +39,7 @@ def test_a_command_with_no_package_says_that_it_has_no_prefix(tmp_path):
 
 
 def test_pkg_config_has_the_version():
+    need_tool("pkg-config")
     found = run(
         ["pkg-config", "--modversion", "ebbtide"], {"PKG_CONFIG_PATH": PACKAGE / "lib/pkgconfig"}
     )
@@ -46,7 +47,7 @@ def test_pkg_config_has_the_version():
 
 
 def test_cmake_builds_fortran_with_the_module(tmp_path):
-    need_gfortran()
+    need_tool("gfortran")
     (tmp_path / "user.f90").write_text(FORTRAN)
     lines = """
         find_package(ebbtide REQUIRED)

@@ -1,0 +1,24 @@
+"""What a test cannot do without. It skips for want of that, unless the machine should have it."""
+
+import os
+import shutil
+
+import pytest
+
+
+def lacks_a_tool(reason):
+    """CI has every tool, so a skip there would hide that a test has stopped running."""
+    if os.environ.get("CI") == "true":
+        pytest.fail(f"CI is set, but: {reason}", pytrace=False)
+    pytest.skip(reason)
+
+
+def need_tool(name):
+    if not shutil.which(name):
+        lacks_a_tool(f"no {name}")
+
+
+def cannot_use_a_real_card(reason):
+    if os.environ.get("EBBTIDE_TEST_REAL_CARD") == "1":
+        pytest.fail(f"EBBTIDE_TEST_REAL_CARD is set, but: {reason}", pytrace=False)
+    pytest.skip(reason)
