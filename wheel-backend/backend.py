@@ -8,7 +8,6 @@ glibc. It does not choose the linker: scripts/release does.
 import base64
 import hashlib
 import json
-import re
 import shutil
 import stat
 import subprocess
@@ -17,6 +16,7 @@ from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
 import maturin
+from portability import check_wheel
 
 build_sdist = maturin.build_sdist
 
@@ -32,9 +32,6 @@ def build_wheel(wheel_directory, config_settings=None, metadata_directory=None):
     options = ["--locked", "--profile", settings.get("profile", "release")]
     built, version = _build_with_cargo(options)
     if glibc := settings.get("glibc"):
-        # maturin audits only the extension.
-        for binary in ["ebbtide", *LIBRARIES]:
-            check_glibc(built[binary], glibc)
         options += ["--compatibility", f"manylinux_{glibc.replace('.', '_')}"]
         options += ["--auditwheel", "check"]
     with tempfile.TemporaryDirectory() as scratch:
@@ -45,25 +42,13 @@ def build_wheel(wheel_directory, config_settings=None, metadata_directory=None):
         files["ebbtide/lib/VERSION"] = (f"{version}\n".encode(), 0o644)
         files[f"{stem}.data/scripts/ebbtide"] = (built["ebbtide"].read_bytes(), 0o755)
         files |= {f"ebbtide/{path}": (text, 0o644) for path, text in _for_compilers(version)}
-        _extend(Path(scratch, name), Path(wheel_directory, name), files)
+        whole = Path(scratch, "whole.whl")
+        _extend(Path(scratch, name), whole, files)
+        if glibc:
+            # maturin audits only the extension, and only its symbols' versions.
+            check_wheel(whole, glibc)
+        shutil.move(whole, Path(wheel_directory, name))
     return name
-
-
-def check_glibc(binary, most):
-    """Exits if `binary` would not load with glibc `most`."""
-    needs = subprocess.check_output(["readelf", "--version-info", "--wide", binary], text=True)
-    # A name with no number, such as GLIBC_ABI_DT_RELR, is a feature of a recent loader.
-    late = {
-        version
-        for version in re.findall(r"Name: GLIBC_(\S+)", needs)
-        if not version[0].isdigit() or _numbers(version) > _numbers(most)
-    }
-    if late:
-        raise SystemExit(f"{binary} needs glibc {', '.join(sorted(late))}, which is past {most}")
-
-
-def _numbers(version):
-    return [int(part) for part in version.split(".")]
 
 
 def _for_compilers(version):
