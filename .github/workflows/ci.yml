@@ -8,12 +8,20 @@ on:
 permissions:
   contents: read
 
+env:
+  # The runner's own Rust moves on, and each clippy has new warnings.
+  RUSTUP_TOOLCHAIN: 1.95.0
+
 jobs:
   checks:
     runs-on: ubuntu-24.04
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
+      # Chromium's sandbox and the test in a container need these, which Ubuntu denies by default.
+      - name: Allow user namespaces
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
 
   installs:
@@ -21,6 +29,7 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
       - run: scripts/release
       - run: scripts/try-installs
       - uses: actions/upload-artifact@v4
