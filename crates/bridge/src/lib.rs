@@ -65,7 +65,7 @@ pub enum Effort {
     Cached,
     /// All that the pool can do alone.
     Pool,
-    /// And then host memory.
+    /// And then the neighbours, and host memory.
     Spill,
 }
 

@@ -9,7 +9,7 @@ use ebbtide_settings::{Bytes, Size};
 
 use crate::card::Card;
 use crate::meter::Meter;
-use crate::neighbours::{Claim, Neighbourhood, Share};
+use crate::neighbours::{Claim, Share};
 use crate::pager::Pager;
 use crate::process::say;
 use crate::sync::{Mutex, MutexGuard};
@@ -23,7 +23,6 @@ pub(crate) struct DefaultLimit {
     pub size: Mutex<Option<Size>>,
     /// Spares forwarded calls all of this, in a process that has never had a limit.
     ever_set: AtomicBool,
-    pub neighbourhood: OnceLock<Neighbourhood>,
 }
 
 impl DefaultLimit {
@@ -31,7 +30,6 @@ impl DefaultLimit {
         Self {
             size: Mutex::new(size),
             ever_set: AtomicBool::new(size.is_some()),
-            neighbourhood: OnceLock::new(),
         }
     }
 
@@ -50,6 +48,7 @@ pub(crate) struct Budget {
     pub uuid: OnceLock<String>,
     /// Where the process shares a limit. Its lock comes after every other.
     pub share: OnceLock<Mutex<Share>>,
+    /// Whether the process was past its limit at the last look.
     over: AtomicBool,
 }
 
@@ -96,7 +95,7 @@ impl Card {
     /// What the process has on the card.
     pub(crate) fn used_bytes(&self) -> u64 {
         // Read first, as in `own_room`.
-        self.with_pool(|pool| pool.usage().held_bytes) + self.context_bytes()
+        self.usage().held_bytes + self.context_bytes()
     }
 
     /// How much more may be taken from the driver, and the bound that says so.
@@ -108,7 +107,7 @@ impl Card {
     /// The same, were the process alone under its limits.
     pub(crate) fn own_room(&self) -> (u64, u64) {
         // Read first: a block that the driver frees meanwhile must not drop out of both figures.
-        let held = self.with_pool(|pool| pool.usage().held_bytes);
+        let held = self.usage().held_bytes;
         let limit = self
             .limit_bytes()
             .map(|limit| (limit.saturating_sub(self.context_bytes()), limit));
@@ -124,7 +123,7 @@ impl Card {
         let _pager = self.pager.lock();
         let (room, bound) = self.room();
         let binding = (self.recount().into_iter()).find(|it| it.limit_bytes == bound);
-        let usage = self.with_pool(|pool| pool.usage());
+        let usage = self.usage();
         let on_card = self
             .free_bytes()
             .unwrap_or(self.total_bytes.saturating_sub(usage.held_bytes));

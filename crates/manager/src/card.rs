@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use ebbtide_cuda::sys::{self, CUdevice};
 use ebbtide_cuda::{Driver, Reservation};
-use ebbtide_pool::{GRANULE, LaneId, Pool, Request};
+use ebbtide_pool::{GRANULE, LaneId, Pool, Request, Usage};
 
 use crate::budget::{Budget, NO_LIMIT};
 use crate::driver_pools::ExplicitPools;
@@ -141,6 +141,10 @@ impl Card {
 
     pub fn with_pool<T>(&self, action: impl FnOnce(&mut Pool) -> T) -> T {
         action(&mut self.state.lock().pool)
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.with_pool(|pool| pool.usage())
     }
 
     /// The driver's figure, if the current context is on this card.

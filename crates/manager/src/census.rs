@@ -31,7 +31,7 @@ impl Engine {
     /// Shows `visit` each pooled block of a card, and whether it has spilled. The card's requests wait
     /// meanwhile, so it must be quick, and not call the engine.
     pub fn each_block(&self, card: usize, mut visit: impl FnMut(Block, bool)) {
-        for each in self.cards_in_use().filter(|each| each.index() == card) {
+        for each in self.card_and_twin(card) {
             let Some(range) = each.range.get() else {
                 continue;
             };
@@ -49,8 +49,7 @@ impl Engine {
     /// The ordinals of the cards on which the process has a context or memory. It makes no driver call.
     pub fn cards_used(&self) -> Vec<usize> {
         let used = self.device_cards().filter(|card| {
-            !self.contexts.reaching(&[card.device], &[]).is_empty()
-                || card.with_pool(|pool| pool.usage().held_bytes > 0)
+            self.contexts.any_on(card.device) || card.with_pool(|pool| pool.usage().held_bytes > 0)
         });
         used.map(|card| card.index()).collect()
     }
@@ -81,7 +80,7 @@ impl Engine {
             let meter = card.budget.meter.lock();
             (meter.moments, meter.rounding_bytes)
         };
-        let held = || card.with_pool(|pool| pool.usage().held_bytes);
+        let held = || card.usage().held_bytes;
         let (before, driver_bytes, after) = (held(), driver_bytes(card), held());
         Ok(Reading {
             total_bytes: card.total_bytes,

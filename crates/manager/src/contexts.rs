@@ -55,6 +55,15 @@ impl Contexts {
         reaching.map(|(&context, _)| context).collect()
     }
 
+    /// The live contexts on one card.
+    pub fn on(&self, device: CUdevice) -> Vec<Context> {
+        self.reaching(&[device], &[])
+    }
+
+    pub fn any_on(&self, device: CUdevice) -> bool {
+        !self.on(device).is_empty()
+    }
+
     pub fn has_blocking_streams(&self, context: Context) -> bool {
         self.known
             .lock()

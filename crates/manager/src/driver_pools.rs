@@ -62,7 +62,7 @@ impl Engine {
         if self.fence_card(card, waiting, |_| true)?
             && let Some(_pass) = self.pass()
         {
-            let mut contexts = self.contexts.reaching(&[card.device], &[]).into_iter();
+            let mut contexts = self.contexts.on(card.device).into_iter();
             contexts.try_for_each(|context| self.driver.synchronize(context))?;
         }
         let left = card.sum_over_pools(|pool| {

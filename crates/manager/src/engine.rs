@@ -1,13 +1,10 @@
-//! Allocating and freeing, on any card of the process.
+//! The process's cards, and what they have in common. The other modules add the engine's methods.
 
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
 
 use ebbtide_cuda::sys::CUdevice;
-use ebbtide_cuda::{Context, Driver, Event, Stream};
-use ebbtide_pool::{LaneId, NO_SITE, Request};
-use ebbtide_settings::Size;
+use ebbtide_cuda::{Context, Driver};
 
 use crate::budget::{DefaultLimit, NO_LIMIT};
 use crate::card::Card;
@@ -15,89 +12,13 @@ use crate::contexts::Contexts;
 use crate::driver_pools::ExplicitPools;
 use crate::gate::{Gate, Pass};
 use crate::giveback::Background;
-use crate::ladder::Rungs;
-use crate::lane::Lane;
-use crate::lanes::{SLOTS, StreamKey};
+use crate::lanes::SLOTS;
+use crate::neighbours::Neighbourhood;
 use crate::sync::Mutex;
-use crate::{Error, process};
+use crate::{Error, Options, process};
 
 /// How many cards one process can have pools on.
 pub const MAX_CARDS: usize = 64;
-
-/// A lazy lane is fenced once its frees pass this fraction of the card.
-const UNFENCED_SHARE: u64 = 64;
-
-/// What the engine is told of the program's own driver calls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sight {
-    /// Hooks report each capture, and the end of each stream and context.
-    Hooked,
-    /// Nothing. Each call then asks the driver about its stream, and each free records an event.
-    Blind,
-}
-
-/// How an engine behaves.
-#[derive(Clone, Copy, Debug)]
-pub struct Options {
-    /// What it is told.
-    pub sight: Sight,
-    /// How long a quiet process keeps its free pages. With none, there is no background thread.
-    pub keep: Option<Duration>,
-    /// The most that each card's pool may hold.
-    pub capacity_bytes: Option<u64>,
-    /// The most that the process may have on each card, until it is set anew.
-    pub limit: Option<Size>,
-    /// The most host memory that blocks may spill to.
-    pub spill: Option<Size>,
-    /// Empties the frameworks' caches, within a deadline, and says whether it may have freed any.
-    pub empty_caches: fn() -> bool,
-    /// Whether network cards must be able to reach pooled memory, as they can `cuMemAlloc`'s. It
-    /// makes page work a fifth slower.
-    pub rdma: bool,
-}
-
-impl Options {
-    /// No background thread, no bounds and no spilling.
-    pub fn new(sight: Sight) -> Self {
-        Self {
-            sight,
-            keep: None,
-            capacity_bytes: None,
-            limit: None,
-            spill: None,
-            empty_caches: || false,
-            rdma: false,
-        }
-    }
-}
-
-/// A pooled block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Block {
-    /// Its card's ordinal.
-    pub card: usize,
-    /// Where it starts.
-    pub address: u64,
-    /// The size that was asked for.
-    pub bytes: u64,
-    /// Whether it was allocated on a stream.
-    pub ordered: bool,
-    /// Who asked, or [`NO_SITE`].
-    pub site: u32,
-}
-
-impl Block {
-    #[inline]
-    pub(crate) fn on(card: &Card, address: u64, block: ebbtide_pool::Block) -> Self {
-        Self {
-            card: card.index(),
-            address,
-            bytes: block.bytes,
-            ordered: block.ordered,
-            site: block.site,
-        }
-    }
-}
 
 /// The pools of one process.
 pub struct Engine {
@@ -108,6 +29,8 @@ pub struct Engine {
     pub(crate) background: Background,
     pub(crate) this: Weak<Self>,
     pub(crate) default_limit: DefaultLimit,
+    pub(crate) neighbourhood: OnceLock<Neighbourhood>,
+    /// Held while a request spills, since all twins draw on one allowance.
     pub(crate) spilling: Mutex<()>,
     pub(crate) explicit_pools: ExplicitPools,
     /// Each card, and after it its twin for spilled blocks.
@@ -115,7 +38,7 @@ pub struct Engine {
     /// How many of those are, or come before one that is, in use.
     card_count: AtomicUsize,
     /// A guess at each stream's card. The card's own table has the last word.
-    homes: [AtomicU8; SLOTS],
+    pub(crate) homes: [AtomicU8; SLOTS],
 }
 
 impl Engine {
@@ -129,6 +52,7 @@ impl Engine {
             background: Background::default(),
             this: this.clone(),
             default_limit: DefaultLimit::new(options.limit),
+            neighbourhood: OnceLock::new(),
             spilling: Mutex::new(()),
             explicit_pools: ExplicitPools::default(),
             cards: std::array::from_fn(|_| OnceLock::new()),
@@ -143,124 +67,6 @@ impl Engine {
         self.driver
     }
 
-    /// Allocates at least one byte in `stream`'s order, on `card` or else on the stream's own card.
-    #[inline]
-    pub fn allocate(&self, card: Option<usize>, bytes: u64, stream: Stream) -> Result<u64, Error> {
-        self.allocate_for(card, bytes, stream, NO_SITE)
-    }
-
-    /// The same, noting who asks.
-    #[inline]
-    pub fn allocate_for(
-        &self,
-        card: Option<usize>,
-        bytes: u64,
-        stream: Stream,
-        site: u32,
-    ) -> Result<u64, Error> {
-        let key = self.key_outside_capture(stream)?;
-        let guess = card.unwrap_or_else(|| self.homes[key.slot()].load(Ordering::Relaxed).into());
-        if let Some(guessed) = self.card_in_use(guess)
-            && let Some(range) = guessed.range.get()
-            && (1..=guessed.total_bytes).contains(&bytes)
-        {
-            let state = &mut *guessed.state.lock();
-            if let Some(route) = state
-                .lanes
-                .route(key)
-                .filter(|route| route.at_home || card.is_some())
-                && let Some(offset) = state.pool.allocate_for(
-                    Request {
-                        bytes,
-                        lane: Some(route.lane),
-                    },
-                    site,
-                )
-            {
-                return Ok(range.base() + offset);
-            }
-        }
-        self.allocate_slowly(card, bytes, stream, key)
-            .inspect(|&address| self.tag(address, site))
-    }
-
-    #[cold]
-    fn allocate_slowly(
-        &self,
-        card: Option<usize>,
-        bytes: u64,
-        stream: Stream,
-        key: StreamKey,
-    ) -> Result<u64, Error> {
-        self.notice_resets();
-        let context = self.driver.stream_context(stream)?;
-        let home = self.contexts.note(self.driver, context)? as usize;
-        let card = self.card(card.unwrap_or(home))?;
-        self.homes[key.slot()].store(home as u8, Ordering::Relaxed);
-        self.climb(card, context, bytes, Rungs::ALL, |card| {
-            Ok(Some((self.lane(card, stream, key)?, Some(stream))))
-        })
-    }
-
-    /// Frees a block in `stream`'s order.
-    #[inline]
-    pub fn free(&self, address: u64, stream: Stream) -> Result<Block, Error> {
-        let (card, offset) = self.owner_of(address)?;
-        let key = match self.key_outside_capture(stream) {
-            Err(Error::Stopped) => return self.free_unordered(address),
-            key => key?,
-        };
-        {
-            let mut state = card.state.lock();
-            if let Some(route) = state.lanes.route(key).filter(|route| route.lazy) {
-                let block = state.pool.free(offset, Some(route.lane));
-                let much =
-                    state.pool.unmarked_bytes(route.lane) > card.total_bytes / UNFENCED_SHARE;
-                drop(state);
-                if much {
-                    self.fence_early(card, key);
-                }
-                return freed(card, address, block);
-            }
-        }
-        self.free_slowly(card, address, offset, stream, key)
-    }
-
-    /// A lazy fence lands behind whatever the stream was given since the free. A short stream that
-    /// adopts the memory would then wait for that work too, which may in turn be waiting for it.
-    #[cold]
-    fn fence_early(&self, card: &Card, key: StreamKey) {
-        let lane = card.state.lock().lanes.get(key);
-        if let (Some(lane), Some(pass)) = (lane, self.pass()) {
-            lane.fence_now(card, &pass);
-        }
-    }
-
-    #[inline(never)]
-    fn free_slowly(
-        &self,
-        card: &Card,
-        address: u64,
-        offset: u64,
-        stream: Stream,
-        key: StreamKey,
-    ) -> Result<Block, Error> {
-        // Where the stream cannot be fenced, a context-wide fence will do: the free itself never fails.
-        let lane = self
-            .lane(card, stream, key)
-            .ok()
-            .filter(|lane| lane.cover(stream).is_ok());
-        let id = lane.as_ref().map_or(card.unordered, |lane| lane.id);
-        free_on(card, address, offset, Some(id))
-    }
-
-    /// The live block that contains `address`.
-    pub fn block_at(&self, address: u64) -> Option<Block> {
-        let (card, offset) = self.owner_of(address).ok()?;
-        let block = card.with_pool(|pool| pool.block_at(offset))?;
-        freed(card, address - (offset - block.offset), Some(block)).ok()
-    }
-
     /// The calling thread's context and its card.
     pub fn current(&self) -> Result<(Context, usize), Error> {
         if !process::is_running() {
@@ -268,89 +74,6 @@ impl Engine {
         }
         let context = self.driver.current_context().ok_or(Error::NoContext)?;
         Ok((context, self.contexts.note(self.driver, context)? as usize))
-    }
-
-    /// The card of a stream's context.
-    pub fn card_of(&self, stream: Stream) -> Result<usize, Error> {
-        self.key_outside_capture(stream)?;
-        Ok(self
-            .contexts
-            .note(self.driver, self.driver.stream_context(stream)?)? as usize)
-    }
-
-    #[inline]
-    pub(crate) fn key(&self, stream: Stream) -> Result<StreamKey, Error> {
-        if self.options.sight == Sight::Blind {
-            Ok(StreamKey::created(self.driver.stream_id(stream)?))
-        } else if stream.is_default() {
-            Ok(StreamKey::default_in(
-                self.driver.current_context().ok_or(Error::NoContext)?,
-                stream,
-            ))
-        } else {
-            Ok(StreamKey::created(stream.as_raw() as u64))
-        }
-    }
-
-    #[inline]
-    fn key_outside_capture(&self, stream: Stream) -> Result<StreamKey, Error> {
-        if !process::is_running() {
-            return Err(Error::Stopped);
-        }
-        if self.options.sight == Sight::Blind || self.gate.is_capturing() {
-            self.refuse_capture(stream)?;
-        }
-        self.key(stream)
-    }
-
-    /// This comes first, because asking a captured stream for its id invalidates the capture.
-    #[inline(never)]
-    fn refuse_capture(&self, stream: Stream) -> Result<(), Error> {
-        if stream.is_default() && self.driver.current_context().is_none() {
-            return Err(Error::NoContext);
-        }
-        if self.driver.stream_is_capturing(stream)? {
-            Err(Error::Capturing)
-        } else {
-            Ok(())
-        }
-    }
-
-    fn lane(&self, card: &Card, stream: Stream, key: StreamKey) -> Result<Arc<Lane>, Error> {
-        if let Some(lane) = card.state.lock().lanes.get(key) {
-            return Ok(lane);
-        }
-        self.notice_resets();
-        if card.state.lock().lanes.is_crowded() {
-            self.settle_lanes(card);
-        }
-        let context = self.driver.stream_context(stream)?;
-        let at_home = self.contexts.note(self.driver, context)? == card.device;
-        if stream == Stream::PER_THREAD {
-            self.note_blocking_stream(context);
-        }
-        let blocking = !stream.is_default() && self.driver.stream_is_blocking(stream)?;
-        let event = Event::new(self.driver, context)?;
-
-        let state = &mut *card.state.lock();
-        if let Some(lane) = state.lanes.get(key) {
-            return Ok(lane);
-        }
-        // Between the legacy stream and the blocking ones, a free is a barrier that a program may rely
-        // on, so its event cannot wait. And no other thread can name a per-thread stream.
-        let lazy = self.options.sight == Sight::Hooked
-            && stream != Stream::PER_THREAD
-            && !blocking
-            && !(stream == Stream::LEGACY && self.contexts.has_blocking_streams(context));
-        let lane = Arc::new(Lane::new(
-            state.pool.add_lane(),
-            context,
-            at_home,
-            event,
-            lazy.then_some(stream),
-        ));
-        state.lanes.insert(key, lane.clone());
-        Ok(lane)
     }
 
     /// The right to fence, unless a capture is under way or the process is ending.
@@ -386,6 +109,12 @@ impl Engine {
             .filter_map(|slot| slot.get().map(|card| &**card))
     }
 
+    /// A card and its twin, where they are in use.
+    pub(crate) fn card_and_twin(&self, index: usize) -> impl Iterator<Item = &Card> {
+        self.cards_in_use()
+            .filter(move |card| card.index() == index)
+    }
+
     pub(crate) fn device_cards(&self) -> impl Iterator<Item = &Card> {
         self.cards_in_use().filter(|card| !card.is_twin())
     }
@@ -406,6 +135,7 @@ impl Engine {
         self.cards[slot].get_or_init(|| Box::new(card))
     }
 
+    /// Takes a card into use, if it is not yet.
     pub(crate) fn card(&self, index: usize) -> Result<&Card, Error> {
         if process::is_fork() {
             return Err(Error::Stopped);
@@ -429,6 +159,7 @@ impl Engine {
         Ok(self.put(2 * index, card))
     }
 
+    /// The card or twin whose range has `address`, and the offset in it.
     #[inline]
     pub(crate) fn owner_of(&self, address: u64) -> Result<(&Card, u64), Error> {
         if process::is_fork() {
@@ -439,23 +170,4 @@ impl Engine {
             .find_map(|card| Some((card, card.range.get()?.offset_of(address)?)));
         owner.ok_or(Error::Foreign(address))
     }
-}
-
-pub(crate) fn free_on(
-    card: &Card,
-    address: u64,
-    offset: u64,
-    lane: Option<LaneId>,
-) -> Result<Block, Error> {
-    freed(
-        card,
-        address,
-        card.with_pool(|pool| pool.free(offset, lane)),
-    )
-}
-
-#[inline]
-fn freed(card: &Card, address: u64, block: Option<ebbtide_pool::Block>) -> Result<Block, Error> {
-    let block = block.ok_or(Error::NotLive(address))?;
-    Ok(Block::on(card, address, block))
 }

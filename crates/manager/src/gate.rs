@@ -12,6 +12,7 @@ use crate::sync::{
     thread::{self, ThreadId},
 };
 
+/// How long closing the gate waits for a [`Loan`].
 const LOAN_PATIENCE: Duration = Duration::from_secs(2);
 
 struct Capture {

@@ -43,6 +43,25 @@ struct Watch {
     aged: Mark,
 }
 
+impl Watch {
+    fn new() -> Self {
+        Self {
+            allocations: 0,
+            active_at: Instant::now(),
+            history: VecDeque::new(),
+            aged: Mark::NEVER,
+        }
+    }
+
+    /// Takes the marks that are `age` old out of the history.
+    fn let_age(&mut self, now: Instant, age: Duration) {
+        while let Some(&(_, mark)) = self.history.front().filter(|&&(at, _)| now - at >= age) {
+            self.aged = mark;
+            self.history.pop_front();
+        }
+    }
+}
+
 /// The other way to fence a context blocks, which would hold the gate for as long as a kernel runs.
 fn explain_keeping() {
     static SAID: Once = Once::new();
@@ -97,12 +116,7 @@ impl Engine {
             for card in self.cards_in_use() {
                 let watch = watches
                     .entry((card.index(), card.is_twin()))
-                    .or_insert_with(|| Watch {
-                        allocations: 0,
-                        active_at: Instant::now(),
-                        history: VecDeque::new(),
-                        aged: Mark::NEVER,
-                    });
+                    .or_insert_with(Watch::new);
                 if catch_unwind(AssertUnwindSafe(|| self.visit(card, watch, keep))).is_err() {
                     return;
                 }
@@ -166,21 +180,14 @@ impl Engine {
         if overdue {
             watch.history.push_back((now, fenced));
         }
-        while let Some(&(_, mark)) = watch
-            .history
-            .front()
-            .filter(|&&(at, _)| now - at >= keep * BUSY_FACTOR)
-        {
-            watch.aged = mark;
-            watch.history.pop_front();
-        }
+        watch.let_age(now, keep * BUSY_FACTOR);
         let running = || process::is_running() && !self.background.stopping.load(Ordering::Relaxed);
         if owed {
             card.trim_owed.store(!idle, Ordering::Relaxed);
             card.release(fenced, 0, running);
         } else if now - watch.active_at >= keep {
             card.release(fenced, 0, || {
-                running() && card.with_pool(|pool| pool.usage().allocations) == allocations
+                running() && card.usage().allocations == allocations
             });
         }
         card.release(watch.aged, 0, running);

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 /// The least of what the machine has available and what each enclosing cgroup leaves.
-pub fn available_bytes() -> u64 {
+pub fn host_available_bytes() -> u64 {
     available_under(Path::new("/"), "self")
 }
 

@@ -19,7 +19,7 @@ impl Engine {
             {
                 self.note_context(context);
             }
-            if !self.contexts.reaching(&[index as CUdevice], &[]).is_empty() {
+            if self.contexts.any_on(index as CUdevice) {
                 let _ = self.card(index);
             }
         }
@@ -59,7 +59,7 @@ impl Engine {
             .flatten();
         let context = loan
             .as_ref()
-            .and_then(|_| self.contexts.reaching(&[card.device], &[]).pop());
+            .and_then(|_| self.contexts.on(card.device).pop());
         let _entered = context.map(|context| self.driver.enter(context));
         action()
     }

@@ -17,6 +17,7 @@ use crate::{Engine, Error, Shortage, Sight, process};
 /// How long a request waits for the GPU to finish with pending memory before it fails.
 pub const LADDER_PATIENCE: Duration = Duration::from_secs(10);
 
+/// How long it waits where another has lately waited that long in vain.
 const SECOND_PATIENCE: Duration = Duration::from_millis(100);
 
 /// The lane of a request, and its stream if that may be made to wait for another.
@@ -290,7 +291,7 @@ impl Engine {
     /// A request that could never fit fails at once, and disturbs no one. For all that we know,
     /// whatever the driver serves is in some framework's cache.
     fn could_ever_fit(&self, card: &Card, bytes: u64) -> bool {
-        let forwarded_bytes = card.with_pool(|pool| pool.usage().forwarded_bytes);
+        let forwarded_bytes = card.usage().forwarded_bytes;
         could_fit(&card.shortage(bytes), forwarded_bytes)
             || self.could_fit_with_neighbours(card, bytes, forwarded_bytes)
     }

@@ -120,7 +120,7 @@ impl Engine {
         let Ok((_, index)) = self.current() else {
             return;
         };
-        for card in self.cards_in_use().filter(|card| card.index() == index) {
+        for card in self.card_and_twin(index) {
             card.with_pool(|pool| pool.give_up_private(card.unordered));
         }
     }

@@ -106,7 +106,7 @@ impl Meter {
     /// Does nothing unless the current context is on the card.
     pub fn measure(&mut self, card: &Card) {
         let read = || {
-            let held = card.with_pool(|pool| pool.usage().held_bytes);
+            let held = card.usage().held_bytes;
             Some((
                 held,
                 card.total_bytes.saturating_sub(card.free_bytes()? + held),

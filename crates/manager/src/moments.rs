@@ -92,7 +92,7 @@ impl Moments {
 }
 
 fn held_bytes(card: &Card) -> i64 {
-    card.with_pool(|pool| pool.usage().held_bytes) as i64
+    card.usage().held_bytes as i64
 }
 
 impl Engine {

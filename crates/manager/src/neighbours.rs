@@ -42,9 +42,8 @@ impl Engine {
     /// called, again and again, once the process has memory that others might ask about. This opens
     /// nothing.
     pub fn meet_neighbours(&self, shared_limits: &[SharedLimit], on_use: fn()) {
-        let defaults = &self.default_limit;
-        defaults.note_limit(!shared_limits.is_empty());
-        defaults.neighbourhood.get_or_init(|| Neighbourhood {
+        self.default_limit.note_limit(!shared_limits.is_empty());
+        self.neighbourhood.get_or_init(|| Neighbourhood {
             shared_limits: shared_limits.to_vec(),
             on_use,
             climbing: AtomicUsize::new(0),
@@ -53,7 +52,7 @@ impl Engine {
     }
 
     fn neighbourhood(&self) -> Option<&Neighbourhood> {
-        self.default_limit.neighbourhood.get()
+        self.neighbourhood.get()
     }
 
     /// Must come before memory is taken on a card, or its room is read. It runs on the program's own

@@ -217,8 +217,7 @@ impl Pager {
         let spans = card.with_pool(|pool| pool.take_idle_pages(unused_since, BATCH));
         let mut more = !spans.is_empty();
         for span in spans {
-            let spare =
-                card.with_pool(|pool| pool.usage().reserved_bytes()) - span.bytes >= keep_bytes;
+            let spare = card.usage().reserved_bytes() - span.bytes >= keep_bytes;
             if spare && card.counted(range.unmap(span.offset, span.bytes)).is_ok() {
                 self.unreleased.extend(self.pages.remove(&span.offset));
                 self.retry_releases(card);

@@ -2,7 +2,7 @@
 
 use ebbtide_cuda::{Allocation, Context, Event};
 
-use crate::engine::free_on;
+use crate::block::free_on;
 use crate::ladder::Rungs;
 use crate::{Block, Engine, Error, process};
 

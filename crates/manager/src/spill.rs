@@ -8,7 +8,7 @@ use ebbtide_settings::Bytes;
 
 use crate::card::Card;
 use crate::process::say;
-use crate::{Engine, Error, host};
+use crate::{Engine, Error, host_available_bytes};
 
 /// Host memory that is left for the program itself.
 const HOST_MARGIN_BYTES: u64 = 256 << 20;
@@ -23,7 +23,7 @@ impl Engine {
         let most_bytes = self.options.spill?.of(card.total_bytes);
         let twin = self.twin(card, most_bytes);
         let _alone = self.spilling.lock();
-        let held = |card: &Card| card.with_pool(|pool| pool.usage().held_bytes);
+        let held = |card: &Card| card.usage().held_bytes;
         let spilled: u64 = self
             .cards_in_use()
             .filter(|card| card.is_twin())
@@ -31,14 +31,21 @@ impl Engine {
             .sum();
         let room = most_bytes
             .saturating_sub(spilled)
-            .min(host::available_bytes().saturating_sub(HOST_MARGIN_BYTES));
+            .min(host_available_bytes().saturating_sub(HOST_MARGIN_BYTES));
         twin.budget
             .capacity_bytes
             .store(held(twin) + room, Ordering::Relaxed);
 
         let address = serve(twin).inspect_err(explain_failure).ok()?;
         static SAID: Once = Once::new();
-        SAID.call_once(|| say(format_args!("GPU {} is full, so blocks spill to host memory, up to {}; kernels that use them run slower", card.index(), Bytes(most_bytes))));
+        SAID.call_once(|| {
+            say(format_args!(
+                "GPU {} is full, so blocks spill to host memory, up to {}; kernels that use them \
+                 run slower",
+                card.index(),
+                Bytes(most_bytes)
+            ))
+        });
         Some(address)
     }
 }

@@ -4,10 +4,12 @@ use std::sync::atomic::Ordering;
 
 use ebbtide_pool::Usage;
 
+use crate::card::Card;
 use crate::{Engine, Error, process};
 
 /// One card's account.
 // The `ebbtide` crate has the C ABI fill this in, so the layout is that of `ebbtide_stats`.
+// `crates/preload/tests/header.rs` checks that.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -63,14 +65,19 @@ impl Engine {
                 card.budget.meter.lock().context_bytes()
             }
         });
+        Ok(self.account(card, context_bytes))
+    }
+
+    /// The account as it stands. It makes no driver call.
+    pub(crate) fn account(&self, card: &Card, context_bytes: u64) -> Stats {
         let spilled_bytes = self
             .twin_in_use(card)
-            .map_or(0, |twin| twin.with_pool(|pool| pool.usage().live_bytes));
+            .map_or(0, |twin| twin.usage().live_bytes);
         // Pages that are in the middle of a move would otherwise count as stranded.
         let _pager = card.pager.lock();
         let (usage, cached_bytes, pending_bytes) =
             card.with_pool(|pool| (pool.usage(), pool.cached_bytes(), pool.pending_bytes()));
-        Ok(Stats {
+        Stats {
             live_bytes: usage.live_bytes,
             pending_bytes,
             cached_bytes,
@@ -83,20 +90,18 @@ impl Engine {
             spilled_bytes,
             context_bytes,
             limit_bytes: card.budget.limit_bytes.load(Ordering::Relaxed),
-        })
+        }
     }
 
     /// The figures of a card that cost nothing to read, with those of its spilled blocks added.
     pub fn usage(&self, card: usize) -> Usage {
-        let pools = self.cards_in_use().filter(|each| each.index() == card);
-        pools.fold(Usage::default(), |sum, card| {
-            sum + card.with_pool(|pool| pool.usage())
-        })
+        let pools = self.card_and_twin(card);
+        pools.fold(Usage::default(), |sum, card| sum + card.usage())
     }
 
     /// Lowers a peak to the present figure.
     pub fn restart_peak(&self, card: usize, peak: Peak) {
-        for card in self.cards_in_use().filter(|each| each.index() == card) {
+        for card in self.card_and_twin(card) {
             card.with_pool(|pool| match peak {
                 Peak::Used => pool.restart_ordered_peak(),
                 Peak::Reserved => pool.restart_reserved_peak(),

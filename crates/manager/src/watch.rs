@@ -156,7 +156,7 @@ impl Engine {
         self.gate.end_captures_in(context);
         for card in self.cards_in_use() {
             card.round.lock().forget(context);
-            if self.contexts.reaching(&[card.device], &[]).is_empty() {
+            if !self.contexts.any_on(card.device) {
                 card.budget.meter.lock().forget_contexts();
             }
             let lanes: Vec<_> = {

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod anchor;
 mod check;
 mod fence;
 mod free;
@@ -13,7 +14,6 @@ mod live;
 mod plan;
 mod recent;
 mod release;
-mod site;
 mod slack;
 mod sorted;
 mod space;
@@ -48,7 +48,7 @@ impl LaneId {
 /// What is asked of the pool.
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
-    /// At least 1, and at most [`Pool::largest_request`].
+    /// At least 1, and no more than the pool's addresses could hold.
     pub bytes: u64,
     /// The lane that will use the block first. With none, all lanes may use it at once.
     pub lane: Option<LaneId>,
@@ -105,11 +105,6 @@ impl Pool {
             slack: Slack::default(),
             most_runs: 0,
         }
-    }
-
-    /// The largest request that the addresses could ever hold.
-    pub fn largest_request(&self) -> u64 {
-        self.layout.span(Zone::Large).bytes
     }
 
     /// Adds a lane.

@@ -5,6 +5,7 @@
 //! edges. So pages grow with the pool and shrink as its runs multiply: what they strand stays a
 //! small share of it, and a tiny program stays tiny.
 
+use crate::anchor::Anchor;
 use crate::free::Owner;
 use crate::zone::{self, GRANULE, Span, Zone};
 use crate::{Pool, Request};
@@ -113,8 +114,8 @@ impl Pool {
             .lane
             .filter(|lane| !self.lanes[lane.index()].private);
         let runs = Zone::BOTH.map(|zone| self.free.runs(zone, movable_by));
-        let site = self
-            .site(bytes, zone, &runs[zone as usize])
+        let anchor = self
+            .anchor(bytes, zone, &runs[zone as usize])
             .ok_or(NoPlan::NoAddresses)?;
 
         let large_runs = runs[Zone::Large as usize]
@@ -122,11 +123,11 @@ impl Pool {
             .filter(|run| run.bytes >= zone::LARGE);
         self.most_runs = self.most_runs.max(large_runs.count() as u64);
 
-        let mut missing = bytes - site.run.bytes;
+        let mut missing = bytes - anchor.run.bytes;
         let spends_slack =
             growth == Growth::Ample && self.slack.affords(missing.max(GRANULE), &self.usage);
         let mut pages: Vec<(u64, Option<u64>)> = Vec::new();
-        for page in self.donors(zone, growth, runs, site.run) {
+        for page in self.donors(zone, growth, runs, anchor.run) {
             if missing == 0 || spends_slack {
                 break;
             }
@@ -141,26 +142,38 @@ impl Pool {
             return Err(NoPlan::OverBudget);
         }
         pages.extend(new_pages.into_iter().map(|bytes| (bytes, None)));
+        Ok(self.lay_out(request, anchor, pages, spends_slack))
+    }
 
+    /// Gives each page its place beside the anchor, and sets aside the free memory that is used.
+    /// A page is its size, and where it is mapped now unless it is new.
+    fn lay_out(
+        &mut self,
+        request: Request,
+        anchor: Anchor,
+        mut pages: Vec<(u64, Option<u64>)>,
+        spends_slack: bool,
+    ) -> Plan {
+        let bytes = zone::round(request.bytes);
         let added: u64 = pages.iter().map(|(bytes, _)| bytes).sum();
-        let (window, block, mut offset) = if site.upwards {
+        let (window, block, mut offset) = if anchor.upwards {
             (
-                Span::new(site.run.offset, site.run.bytes + added),
-                site.run.offset,
-                site.run.end(),
+                Span::new(anchor.run.offset, anchor.run.bytes + added),
+                anchor.run.offset,
+                anchor.run.end(),
             )
         } else {
             pages.reverse();
-            let start = site.run.offset - added;
+            let start = anchor.run.offset - added;
             (
-                Span::between(start, site.run.end()),
-                site.run.end() - bytes,
+                Span::between(start, anchor.run.end()),
+                anchor.run.end() - bytes,
                 start,
             )
         };
         let mut set_aside = Vec::new();
         self.free
-            .carve(site.run, |span, owner| set_aside.push((span, owner)));
+            .carve(anchor.run, |span, owner| set_aside.push((span, owner)));
         let mut slots = Vec::with_capacity(pages.len());
         for (bytes, from) in pages {
             if let Some(from) = from {
@@ -174,14 +187,14 @@ impl Pool {
             });
             offset += bytes;
         }
-        Ok(Plan {
+        Plan {
             request,
             block: Span::new(block, bytes),
             window,
             slots,
             set_aside,
             spends_slack,
-        })
+        }
     }
 
     /// Wholly free pages in the order in which they should move: out of the shortest runs first,

@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 
 use ebbtide_cuda::Stream;
 use ebbtide_cuda::sys::{self, CUresult};
-use ebbtide_manager::{Error, TRIM_PATIENCE, process};
+use ebbtide_manager::{Error, Stats, TRIM_PATIENCE, process};
 use ebbtide_settings::{Bytes, PoolMode, Size};
 
 use crate::direct::Entry;
@@ -209,9 +209,9 @@ pub unsafe extern "C" fn ebbtide_trim(released_bytes: *mut u64) -> ebbtide_statu
     entry(|state| {
         let released = state.engine.trim(None, TRIM_PATIENCE)?;
         // SAFETY: the caller's promise.
-        unsafe { released_bytes.as_mut() }
-            .into_iter()
-            .for_each(|out| *out = released);
+        if let Some(out) = unsafe { released_bytes.as_mut() } {
+            *out = released;
+        }
         Ok(())
     })
 }
@@ -236,20 +236,8 @@ pub unsafe extern "C" fn ebbtide_get_stats(
         }
         state.start_driver()?;
         let found = state.engine.stats(one_card(card)?)?;
-        let found = ebbtide_stats {
-            live_bytes: found.live_bytes,
-            pending_bytes: found.pending_bytes,
-            cached_bytes: found.cached_bytes,
-            stranded_bytes: found.stranded_bytes,
-            held_bytes: found.held_bytes,
-            forwarded_bytes: found.forwarded_bytes,
-            peak_live_bytes: found.peak_live_bytes,
-            peak_held_bytes: found.peak_held_bytes,
-            driver_calls: found.driver_calls,
-            spilled_bytes: found.spilled_bytes,
-            context_bytes: found.context_bytes,
-            limit_bytes: found.limit_bytes,
-        };
+        // The two have the same fields in the same order, which `tests/header.rs` checks.
+        const { assert!(size_of::<Stats>() == size_of::<ebbtide_stats>()) };
         // SAFETY: the caller's promise, and no more is copied than either side has.
         unsafe {
             stats.cast::<u8>().write_bytes(0, stats_size);

@@ -7,7 +7,7 @@ use ebbtide_ledger::Process;
 use ebbtide_ledger::account::{
     Account, Block, Card, Detail, Figures, Library, Line, Moment, Origin,
 };
-use ebbtide_manager::{Error, NO_LIMIT, NO_SITE, process};
+use ebbtide_manager::{Error, NO_LIMIT, NO_SITE, Stats, process};
 use ebbtide_sites::SiteId;
 use foldhash::HashMap;
 
@@ -98,6 +98,42 @@ fn of_card(state: &State, card: usize, detail: Detail) -> Result<Card, Error> {
     let (stats, census) = (engine.stats(card)?, Census::take(state, card));
     let (driver_cached_bytes, reading) = (engine.cached_by_driver(card), engine.reading(card)?);
 
+    let shares = shares(&stats, &census, driver_cached_bytes);
+    let mut figures = Figures::default();
+    shares.values().for_each(|&share| figures += share);
+    let context_bytes = reading.moments.total_bytes();
+    let moment = |(cause, context_bytes): (ebbtide_manager::Cause, u64)| Moment {
+        cause: cause.name().into(),
+        context_bytes,
+    };
+    let mut account = Card {
+        card,
+        uuid: engine.uuid(card),
+        total_bytes: reading.total_bytes,
+        free_bytes: reading.free_bytes,
+        limit_bytes: Some(stats.limit_bytes).filter(|&limit| limit != NO_LIMIT),
+        figures,
+        context_bytes,
+        unexplained_bytes: (reading.driver_bytes)
+            .map(|own| own as i64 - (figures.held_bytes + context_bytes) as i64),
+        driver_bytes: reading.driver_bytes,
+        context: reading.moments.iter().map(moment).collect(),
+        ..Card::default()
+    };
+    if detail != Detail::Totals {
+        account.libraries = (shares.into_iter())
+            .map(|(library, figures)| Library { library, figures })
+            .collect();
+        account
+            .libraries
+            .sort_by_key(|each| Reverse(each.figures.held_bytes + each.figures.spilled_bytes));
+        (account.sites, account.blocks) = lines(&census);
+    }
+    Ok(account)
+}
+
+/// What each library has. The pool and the driver count as libraries, for what is free in them.
+fn shares(stats: &Stats, census: &Census, driver_cached_bytes: u64) -> BTreeMap<String, Figures> {
     let mut shares: BTreeMap<String, Figures> = BTreeMap::new();
     let mut add = |library: &str, figures| *shares.entry(library.into()).or_default() += figures;
     for (&site, tally) in &census.sites {
@@ -135,37 +171,7 @@ fn of_card(state: &State, card: usize, detail: Detail) -> Result<Card, Error> {
     );
 
     shares.retain(|_, figures| *figures != Figures::default());
-    let mut figures = Figures::default();
-    shares.values().for_each(|&share| figures += share);
-    let context_bytes = reading.moments.total_bytes();
-    let moment = |(cause, context_bytes): (ebbtide_manager::Cause, u64)| Moment {
-        cause: cause.name().into(),
-        context_bytes,
-    };
-    let mut account = Card {
-        card,
-        uuid: engine.uuid(card),
-        total_bytes: reading.total_bytes,
-        free_bytes: reading.free_bytes,
-        limit_bytes: Some(stats.limit_bytes).filter(|&limit| limit != NO_LIMIT),
-        figures,
-        context_bytes,
-        unexplained_bytes: (reading.driver_bytes)
-            .map(|own| own as i64 - (figures.held_bytes + context_bytes) as i64),
-        driver_bytes: reading.driver_bytes,
-        context: reading.moments.iter().map(moment).collect(),
-        ..Card::default()
-    };
-    if detail != Detail::Totals {
-        account.libraries = (shares.into_iter())
-            .map(|(library, figures)| Library { library, figures })
-            .collect();
-        account
-            .libraries
-            .sort_by_key(|each| Reverse(each.figures.held_bytes + each.figures.spilled_bytes));
-        (account.sites, account.blocks) = lines(&census);
-    }
-    Ok(account)
+    shares
 }
 
 /// Stacks that lead to one line of the user's are one line of the account.

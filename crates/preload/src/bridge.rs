@@ -108,11 +108,10 @@ extern "C" fn card_count(count: &mut usize) -> i32 {
 extern "C" fn current_card() -> i32 {
     let mut card = -1;
     entry(|state| {
-        state
-            .engine
-            .current()
-            .map(|(_, current)| card = current as i32)
-            .or(Ok(()))
+        if let Ok((_, current)) = state.engine.current() {
+            card = current as i32;
+        }
+        Ok(())
     });
     card
 }
@@ -125,10 +124,8 @@ extern "C" fn stats(card: i32, fields: &mut [u64; STATS.len()]) -> i32 {
 
 extern "C" fn trim(wait_s: f64, released_bytes: &mut u64) -> i32 {
     entry(|state| {
-        Ok(state
-            .engine
-            .trim(None, patience(wait_s))
-            .map(|bytes| *released_bytes = bytes)?)
+        *released_bytes = state.engine.trim(None, patience(wait_s))?;
+        Ok(())
     })
 }
 
@@ -169,10 +166,8 @@ unsafe extern "C" fn set_limit(card: i32, size: *const c_char) -> i32 {
 extern "C" fn wait_until_idle(wait_s: f64) -> bool {
     let mut idle = false;
     entry(|state| {
-        Ok(state
-            .engine
-            .wait_until_idle(patience(wait_s))
-            .map(|done| idle = done)?)
+        idle = state.engine.wait_until_idle(patience(wait_s))?;
+        Ok(())
     });
     idle
 }
@@ -236,30 +231,21 @@ unsafe extern "C" fn allocate_loose(
                 Birth::on(found.card, found.address, bytes, stream, site),
             );
         }
-        *block = found
-            .map(
-                |Loose {
-                     address,
-                     card,
-                     lane,
-                 }| Block {
-                    address,
-                    card,
-                    lane,
-                },
-            )
-            .unwrap_or_default();
+        *block = found.map_or_else(Block::default, |found| Block {
+            address: found.address,
+            card: found.card,
+            lane: found.lane,
+        });
         Ok(())
     })
 }
 
-extern "C" fn free(
-    &Block {
+extern "C" fn free(block: &Block) {
+    let Block {
         address,
         card,
         lane,
-    }: &Block,
-) {
+    } = *block;
     entry(|state| {
         journal::freeing(address, Stream::LEGACY);
         Ok(state.engine.free_loose(Loose {

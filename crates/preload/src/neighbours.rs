@@ -3,7 +3,6 @@
 //! Without hooks, captures begin and contexts end unseen, so no thread of ours may call the driver.
 //! Such a process answers with the pool's own counts, and trims only when its program says so.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -12,14 +11,14 @@ use ebbtide_control::server::{self, Service};
 use ebbtide_ledger::account::{Account, Card, Detail, Figures, Library};
 use ebbtide_manager::neighbours::Tally;
 use ebbtide_manager::process::{self, say};
-use ebbtide_manager::{Engine, Error};
+use ebbtide_manager::{Engine, Error, NO_LIMIT};
 use ebbtide_settings::Settings;
 
 use crate::state::{self, State};
 use crate::{account, keeper};
 
 /// Called with a new engine, which may be dropped unused. It starts no thread.
-pub fn attach(engine: &Arc<Engine>, settings: &Settings) {
+pub fn attach(engine: &Engine, settings: &Settings) {
     if !settings.disabled {
         engine.meet_neighbours(&settings.shared_limits, note_context);
     }
@@ -99,20 +98,20 @@ fn counted_account(state: &State) -> Account {
 }
 
 fn counted_card(tally: Tally) -> Card {
-    let free_bytes = tally.usage.held_bytes - tally.usage.live_bytes;
+    let stats = tally.stats;
     let figures = Figures {
-        live_bytes: tally.usage.live_bytes,
-        pending_bytes: tally.pending_bytes,
-        cached_bytes: tally.cached_bytes,
-        stranded_bytes: free_bytes - tally.pending_bytes - tally.cached_bytes,
-        held_bytes: tally.usage.held_bytes,
-        spilled_bytes: tally.spilled_bytes,
+        live_bytes: stats.live_bytes,
+        pending_bytes: stats.pending_bytes,
+        cached_bytes: stats.cached_bytes,
+        stranded_bytes: stats.stranded_bytes,
+        held_bytes: stats.held_bytes,
+        spilled_bytes: stats.spilled_bytes,
     };
     Card {
         card: tally.card,
         uuid: tally.uuid,
         total_bytes: tally.total_bytes,
-        limit_bytes: tally.limit_bytes,
+        limit_bytes: Some(stats.limit_bytes).filter(|&limit| limit != NO_LIMIT),
         figures,
         libraries: vec![Library {
             library: Library::POOL.into(),

@@ -25,14 +25,12 @@ pub unsafe fn address_range(
         .filter(|_| result == sys::CUDA_SUCCESS)
     {
         // SAFETY: each output is null, or the driver has just written through it.
-        unsafe {
-            base.as_mut()
-                .into_iter()
-                .for_each(|base| *base = block.address);
-            bytes
-                .as_mut()
-                .into_iter()
-                .for_each(|bytes| *bytes = block.bytes as usize);
+        let (base, bytes) = unsafe { (base.as_mut(), bytes.as_mut()) };
+        if let Some(base) = base {
+            *base = block.address;
+        }
+        if let Some(bytes) = bytes {
+            *bytes = block.bytes as usize;
         }
     }
     result
@@ -94,9 +92,9 @@ pub unsafe fn free_memory(
     {
         for (figure, bound) in [(free, room), (total, limit)] {
             // SAFETY: each output is null, or the driver has just written through it.
-            unsafe { figure.as_mut() }
-                .into_iter()
-                .for_each(|figure| *figure = (*figure).min(bound as usize));
+            if let Some(figure) = unsafe { figure.as_mut() } {
+                *figure = (*figure).min(bound as usize);
+            }
         }
     }
     result

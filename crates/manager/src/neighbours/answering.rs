@@ -4,10 +4,9 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use ebbtide_control::protocol::{Offer, Trimmed};
-use ebbtide_pool::Usage;
 
 use crate::card::Card;
-use crate::{Engine, Error, process};
+use crate::{Engine, Error, Stats, process};
 
 /// What is known of a card without asking the driver.
 pub struct Tally {
@@ -17,35 +16,19 @@ pub struct Tally {
     pub uuid: String,
     /// Its size.
     pub total_bytes: u64,
-    /// The process's limit.
-    pub limit_bytes: Option<u64>,
-    /// What is live and held.
-    pub usage: Usage,
-    /// Freed, and not yet seen to be finished with.
-    pub pending_bytes: u64,
-    /// Free, and kept for reuse.
-    pub cached_bytes: u64,
-    /// Live in host memory.
-    pub spilled_bytes: u64,
+    /// Its account, with no context measured.
+    pub stats: Stats,
 }
 
 impl Engine {
     /// Each card in use. It makes no driver call.
     pub fn tallies(&self) -> Vec<Tally> {
         let tally = |card: &Card| {
-            let _pager = card.pager.lock();
-            let (usage, pending_bytes, cached_bytes) =
-                card.with_pool(|pool| (pool.usage(), pool.pending_bytes(), pool.cached_bytes()));
-            let twin = self.twin_in_use(card);
             Some(Tally {
                 card: card.index(),
                 uuid: card.budget.uuid.get()?.clone(),
                 total_bytes: card.total_bytes,
-                limit_bytes: card.limit_bytes(),
-                usage,
-                pending_bytes,
-                cached_bytes,
-                spilled_bytes: twin.map_or(0, |it| it.with_pool(|pool| pool.usage().live_bytes)),
+                stats: self.account(card, 0),
             })
         };
         self.device_cards().filter_map(tally).collect()
@@ -106,7 +89,7 @@ impl Engine {
             let cards = cards.filter(|each| card.is_none_or(|card| card == each.index()));
             cards.map(figure).sum()
         };
-        let forwarded_bytes = || sum(&|card| card.with_pool(|pool| pool.usage().forwarded_bytes));
+        let forwarded_bytes = || sum(&|card| card.usage().forwarded_bytes);
         let before = forwarded_bytes();
         // With no turn, since exit need not wait for Python.
         let emptied = caches && self.may_empty_caches() && (self.options.empty_caches)();

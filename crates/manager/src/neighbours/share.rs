@@ -143,7 +143,7 @@ impl Card {
         };
         // The meter trusts its last figure while the rest of the card stands still, but a sibling can
         // shrink by just as much as the driver has kept for us.
-        let forwarded_bytes = self.with_pool(|pool| pool.usage().forwarded_bytes);
+        let forwarded_bytes = self.usage().forwarded_bytes;
         let before = std::mem::replace(&mut share.lock().forwarded_bytes, forwarded_bytes);
         if before != forwarded_bytes {
             self.budget.meter.lock().doubt();
@@ -200,13 +200,10 @@ impl Engine {
         self.in_a_context(card, || {
             let _pager = card.pager.lock();
             card.recount_as(|| {
-                !self.has_context_on(card) || self.driver.current_device() == Ok(card.device)
+                !self.contexts.any_on(card.device)
+                    || self.driver.current_device() == Ok(card.device)
             })
         })
-    }
-
-    fn has_context_on(&self, card: &Card) -> bool {
-        !self.contexts.reaching(&[card.device], &[]).is_empty()
     }
 
     /// Admits the process's first context on a card. `None`, which is explained on standard error,
@@ -214,7 +211,9 @@ impl Engine {
     pub fn admit_context(&self, card: usize) -> Option<ContextClaim<'_>> {
         let shares = (self.neighbourhood()).is_some_and(|it| !it.shared_limits.is_empty());
         let card = (shares && process::is_running()).then(|| self.introduced(card).ok());
-        let card = card.flatten().filter(|card| !self.has_context_on(card));
+        let card = card
+            .flatten()
+            .filter(|card| !self.contexts.any_on(card.device));
         let Some((card, share)) = card.and_then(|card| Some((card, card.budget.share.get()?)))
         else {
             return Some(ContextClaim(None));

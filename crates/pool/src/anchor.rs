@@ -11,24 +11,24 @@ const MOVED_FOR_ONE_SAVED: u64 = 4;
 
 /// A free run, perhaps empty, with unmapped addresses on one side.
 #[derive(Clone, Copy)]
-pub(crate) struct Site {
+pub(crate) struct Anchor {
     pub run: Span,
     pub upwards: bool,
 }
 
 impl Pool {
     /// Chooses which of a zone's free `runs` to lengthen for a block of `bytes`, or a hole.
-    pub(crate) fn site(&self, bytes: u64, zone: Zone, runs: &[Span]) -> Option<Site> {
+    pub(crate) fn anchor(&self, bytes: u64, zone: Zone, runs: &[Span]) -> Option<Anchor> {
         let movable = |run: &Span| {
             self.space
                 .pages_in(*run)
                 .map(|page| page.bytes)
                 .sum::<u64>()
         };
-        let stranded = |site: &Site| site.run.bytes - movable(&site.run);
+        let stranded = |anchor: &Anchor| anchor.run.bytes - movable(&anchor.run);
         let lengthenable = || runs.iter().filter_map(|&run| self.lengthening(run, bytes));
 
-        let longest = lengthenable().max_by_key(|site| site.run.bytes);
+        let longest = lengthenable().max_by_key(|anchor| anchor.run.bytes);
         let usual = self
             .apart(bytes, zone, longest)
             .or(longest)
@@ -37,35 +37,35 @@ impl Pool {
             return Some(usual);
         }
         // The pool must grow, and only the chosen run's stranded edges can lessen that.
-        let thrifty =
-            lengthenable().max_by_key(|site| site.run.bytes + MOVED_FOR_ONE_SAVED * stranded(site));
+        let thrifty = lengthenable()
+            .max_by_key(|anchor| anchor.run.bytes + MOVED_FOR_ONE_SAVED * stranded(anchor));
         thrifty.or(Some(usual))
     }
 
-    fn lengthening(&self, run: Span, bytes: u64) -> Option<Site> {
+    fn lengthening(&self, run: Span, bytes: u64) -> Option<Anchor> {
         let needed = bytes.checked_sub(run.bytes)? + MOST_OVERSHOOT;
         let upwards = self.space.room_after(run.end()) >= needed;
-        (upwards || self.space.room_before(run.offset) >= needed).then_some(Site { run, upwards })
+        (upwards || self.space.room_before(run.offset) >= needed).then_some(Anchor { run, upwards })
     }
 
     /// A big block that a run would hardly help starts a stretch of its own, with room on both sides:
     /// the next big block can then lengthen it, and smaller ones do not chop it up. The upper half of
     /// the addresses stays unbroken, for requests the size of the card.
-    fn apart(&self, bytes: u64, zone: Zone, longest: Option<Site>) -> Option<Site> {
-        if bytes < BIG_BLOCK || longest.is_some_and(|site| site.run.bytes >= bytes / 4) {
+    fn apart(&self, bytes: u64, zone: Zone, longest: Option<Anchor>) -> Option<Anchor> {
+        if bytes < BIG_BLOCK || longest.is_some_and(|anchor| anchor.run.bytes >= bytes / 4) {
             return None;
         }
         let all = self.layout.span(zone);
-        let site = self.in_hole(bytes, zone, (4 * bytes).next_multiple_of(GRANULE));
-        site.filter(|site| site.run.offset < all.offset + all.bytes / 2)
+        let anchor = self.in_hole(bytes, zone, (4 * bytes).next_multiple_of(GRANULE));
+        anchor.filter(|anchor| anchor.run.offset < all.offset + all.bytes / 2)
     }
 
-    fn in_hole(&self, bytes: u64, zone: Zone, margin: u64) -> Option<Site> {
+    fn in_hole(&self, bytes: u64, zone: Zone, margin: u64) -> Option<Anchor> {
         let hole = self
             .space
             .holes(zone)
             .find(|hole| hole.bytes >= bytes + MOST_OVERSHOOT + 2 * margin)?;
-        Some(Site {
+        Some(Anchor {
             run: Span::new(hole.offset + margin, 0),
             upwards: true,
         })
