@@ -4,7 +4,8 @@
  * (processes without their memory, as under WSL), `graphics` (each process as a graphics one),
  * `both` (each as both kinds), `no_card` or `no_driver`.
  * NVML_PIDS, such as `7:9001,8:9002`, lists some processes under other ids, as a host knows those of
- * a container. NVML_RESERVED_MIB is what the driver keeps of each card for itself. */
+ * a container. NVML_RESERVED_MIB is what the driver keeps of each card for itself.
+ * NVML_DRIVER is the driver's version. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -37,6 +38,13 @@ static int sees(const char *what) { return !strcmp(getenv("NVML_SEES") ?: "proce
 int nvmlInit_v2(void) { return sees("no_driver") ? DRIVER_NOT_LOADED : SUCCESS; }
 int nvmlInitWithFlags(unsigned flags) { return nvmlInit_v2(); }
 int nvmlShutdown(void) { return SUCCESS; }
+
+static const char *driver(void) { return getenv("NVML_DRIVER") ?: "580.65.06"; }
+
+int nvmlSystemGetDriverVersion(char *version, unsigned length) {
+  snprintf(version, length, "%s", driver());
+  return SUCCESS;
+}
 
 int nvmlDeviceGetCount_v2(unsigned *count) {
   for (*count = 0; !sees("no_card") && !ebbtide_sim_usage(*count, NULL, NULL, NULL);) ++*count;
@@ -92,22 +100,36 @@ static unsigned listed_pid(unsigned pid) {
   return pid;
 }
 
-static int list(uintptr_t device, int shown, unsigned *count, struct process *processes) {
+static int list(uintptr_t device, int shown, unsigned *count, char *entries, size_t entry_bytes) {
   unsigned room = *count, pid;
   uint64_t used;
   for (*count = 0; shown && !ebbtide_sim_process(device - 1, *count, &pid, &used); ++*count)
     if (*count < room)
-      processes[*count] =
+      *(struct process *)(entries + *count * entry_bytes) =
           (struct process){listed_pid(pid), sees("no_figure") ? NOT_AVAILABLE : used};
   return room < *count ? INSUFFICIENT_SIZE : SUCCESS;
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(uintptr_t device, unsigned *count,
-                                            struct process *processes) {
-  return list(device, !sees("card") && !sees("graphics"), count, processes);
+static int computes(void) { return !sees("card") && !sees("graphics"); }
+static int draws(void) { return sees("graphics") || sees("both"); }
+
+/* This driver's entries have one more field. */
+static size_t v3_bytes(void) {
+  return sizeof(struct process) + (strcmp(driver(), "535.54.03") ? 0 : sizeof(uint64_t));
 }
 
-int nvmlDeviceGetGraphicsRunningProcesses_v3(uintptr_t device, unsigned *count,
-                                             struct process *processes) {
-  return list(device, sees("graphics") || sees("both"), count, processes);
+int nvmlDeviceGetComputeRunningProcesses_v2(uintptr_t device, unsigned *count, void *entries) {
+  return list(device, computes(), count, entries, sizeof(struct process));
+}
+
+int nvmlDeviceGetGraphicsRunningProcesses_v2(uintptr_t device, unsigned *count, void *entries) {
+  return list(device, draws(), count, entries, sizeof(struct process));
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(uintptr_t device, unsigned *count, void *entries) {
+  return list(device, computes(), count, entries, v3_bytes());
+}
+
+int nvmlDeviceGetGraphicsRunningProcesses_v3(uintptr_t device, unsigned *count, void *entries) {
+  return list(device, draws(), count, entries, v3_bytes());
 }

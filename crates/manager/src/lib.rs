@@ -27,6 +27,7 @@ mod loose;
 mod meter;
 mod moments;
 pub mod neighbours;
+pub mod nvml;
 mod options;
 mod ordered;
 mod pager;

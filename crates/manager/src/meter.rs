@@ -11,11 +11,11 @@ use std::sync::OnceLock;
 use ebbtide_cuda::Driver;
 use ebbtide_cuda::sys::CUdevice;
 use ebbtide_pool::GRANULE;
-use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::{Device, Nvml};
 
 use crate::card::Card;
 use crate::moments::{Cause, Moments};
+use crate::nvml;
 
 /// What is allowed for modules and the like, on top of what creating the contexts was seen to cost.
 pub(crate) const GROWTH_BYTES: u64 = 256 << 20;
@@ -27,12 +27,7 @@ fn device(driver: &Driver, device: CUdevice) -> Option<Device<'static>> {
     static NVML: OnceLock<Option<Nvml>> = OnceLock::new();
     if NVML.get().is_none() {
         // Not inside the cell's lock, since this takes the loader's.
-        let _ = NVML.set(
-            Nvml::builder()
-                .lib_path("libnvidia-ml.so.1".as_ref())
-                .init()
-                .ok(),
-        );
+        let _ = NVML.set(nvml::open().ok());
     }
     NVML.get()?
         .as_ref()?
@@ -48,17 +43,10 @@ pub(crate) fn used_bytes(card: &Card) -> Option<u64> {
 
 /// The process's own figure.
 pub(crate) fn driver_bytes(card: &Card) -> Option<u64> {
-    let processes = device(card.driver, card.device)?
-        .running_compute_processes()
-        .ok()?;
-    match processes
-        .into_iter()
-        .find(|process| process.pid == std::process::id())?
-        .used_gpu_memory
-    {
-        UsedGpuMemory::Used(bytes) => Some(bytes),
-        UsedGpuMemory::Unavailable => None,
-    }
+    let processes = nvml::compute_processes(&device(card.driver, card.device)?).ok()?;
+    let own_pid = std::process::id();
+    let (_, bytes) = processes.into_iter().find(|&(pid, _)| pid == own_pid)?;
+    bytes
 }
 
 /// Blocks of up to half a granule share one, and others have whole ones.

@@ -2,13 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use ebbtide_manager::nvml::{self, LIBRARY};
 use nvml_wrapper::Nvml;
-use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 
 use super::Card;
-
-const LIBRARY: &str = "libnvidia-ml.so.1";
 
 #[derive(Default)]
 pub struct Listing {
@@ -35,8 +33,7 @@ impl Monitor {
             NvmlError::DriverNotLoaded => "NVML says that the NVIDIA driver is not loaded".into(),
             error => format!("NVML cannot start: {error}"),
         };
-        let nvml = Nvml::builder().lib_path(LIBRARY.as_ref()).init();
-        let nvml = nvml.map_err(explain)?;
+        let nvml = nvml::open().map_err(explain)?;
         match nvml.device_count().map_err(explain)? {
             0 => Err("NVML finds no GPU".into()),
             cards => Ok(Self { nvml, cards }),
@@ -62,17 +59,13 @@ impl Monitor {
         let memory = (device.memory_info())
             .inspect_err(|error| notes.push(format!("GPU {index} shows no memory: {error}.")))
             .ok();
-        let compute = (device.running_compute_processes())
+        let compute = nvml::compute_processes(&device)
             .inspect_err(|error| notes.push(format!("GPU {index} lists no processes: {error}.")));
         let mut processes = BTreeMap::new();
         // A process of both kinds has its whole figure in each list.
-        let lists = [compute, device.running_graphics_processes()];
-        for process in lists.into_iter().flatten().flatten() {
-            let bytes = match process.used_gpu_memory {
-                UsedGpuMemory::Used(bytes) => Some(bytes),
-                UsedGpuMemory::Unavailable => None,
-            };
-            let figure = processes.entry(process.pid).or_insert(bytes);
+        let lists = [compute, nvml::graphics_processes(&device)];
+        for (pid, bytes) in lists.into_iter().flatten().flatten() {
+            let figure = processes.entry(pid).or_insert(bytes);
             *figure = bytes.max(*figure);
         }
         // No process has this id.
