@@ -77,6 +77,10 @@ def test_host_pages_and_managed_memory_do_not_count(play):
     play("host_memory_is_not_counted").passed_quietly()
 
 
+def test_a_pools_blocks_count_where_its_memory_is_and_not_on_the_streams_card(play, programs):
+    play("pools_of_other_memory", card=Card(programs, "4GiB,4GiB"))
+
+
 def test_a_request_above_the_limit_leaves_the_cache_alone(play):
     play("an_impossible_request_disturbs_nothing")
 

@@ -162,6 +162,25 @@ static void host_memory_is_not_counted(void) {
   EXPECT(could_have(PLAIN, share(90)));
 }
 
+static CUresult ask_new_pool(CUmemAllocationType type, int card, size_t bytes) {
+  CUmemPoolProps properties = {.allocType = type, .location = {CU_MEM_LOCATION_TYPE_DEVICE, card}};
+  CUmemoryPool pool;
+  CUdeviceptr block;
+  CHECK(cuMemPoolCreate(&pool, &properties));
+  return cuMemAllocFromPoolAsync(&block, bytes, pool, NULL);
+}
+
+/* Every request is made on a stream of card 0. */
+static void pools_of_other_memory(void) {
+  const CUmemAllocationType pinned = CU_MEM_ALLOCATION_TYPE_PINNED, managed_type = 2;
+  start();
+  CHECK(ask_new_pool(pinned, 1, share(60)));
+  EXPECT_THAT(ask_new_pool(pinned, 1, share(60)), ==, CUDA_ERROR_OUT_OF_MEMORY);
+  EXPECT(could_have(PLAIN, share(90)));
+  CHECK(ask_new_pool(managed_type, 1, 2 * LIMIT));
+  EXPECT_THAT(stats().live_bytes, ==, 0);
+}
+
 static void an_impossible_request_disturbs_nothing(void) {
   start();
   use_and_free(share(50), NULL);
@@ -233,4 +252,4 @@ MAIN(SCENARIO(fill), SCENARIO(each_kind_after_each_other), SCENARIO(threads), SC
      SCENARIO(neighbour), SCENARIO(neighbour_leaves_less_than_the_limit),
      SCENARIO(free_memory_query), SCENARIO(pages), SCENARIO(host_memory_is_not_counted),
      SCENARIO(an_impossible_request_disturbs_nothing), SCENARIO(unseen_growth),
-     SCENARIO(set_by_the_program), SCENARIO(bad_arguments))
+     SCENARIO(set_by_the_program), SCENARIO(bad_arguments), SCENARIO(pools_of_other_memory))

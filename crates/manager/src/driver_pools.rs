@@ -37,9 +37,15 @@ impl Card {
 }
 
 impl Engine {
-    /// The program has created a pool on a card.
+    /// The program has created a pool of a card's own memory.
     pub fn note_pool(&self, card: usize, pool: DriverPool) {
         self.explicit_pools.lock().push((card, pool));
+    }
+
+    /// The card of a pool that was noted.
+    pub fn card_of_pool(&self, pool: DriverPool) -> Option<usize> {
+        let pools = self.explicit_pools.lock();
+        (pools.iter()).find_map(|&(card, known)| (known == pool).then_some(card))
     }
 
     /// The program is about to destroy a pool.

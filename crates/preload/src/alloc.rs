@@ -3,8 +3,8 @@
 
 use std::sync::Once;
 
-use ebbtide_cuda::Stream;
 use ebbtide_cuda::sys::{self, CUdeviceptr, CUmemoryPool, CUresult};
+use ebbtide_cuda::{Context, DriverPool, Stream};
 use ebbtide_manager::Error;
 use ebbtide_manager::process::say;
 use ebbtide_settings::PoolMode;
@@ -50,11 +50,17 @@ pub unsafe fn from_pool(
     pool: CUmemoryPool,
     stream: Stream,
 ) -> CUresult {
-    match call.state.default_pools.card_of(&call.state.engine, pool) {
+    let engine = &call.state.engine;
+    if let Some(card) = call.state.default_pools.card_of(engine, pool) {
         // SAFETY: the caller's promise.
-        Some(card) => unsafe { ordered(call, out, bytes as u64, Some(card), stream) },
+        return unsafe { ordered(call, out, bytes as u64, Some(card), stream) };
+    }
+    // SAFETY: the handle is only compared.
+    match engine.card_of_pool(unsafe { DriverPool::from_raw(pool) }) {
         // SAFETY: the caller's promise.
-        None => unsafe { forward_ordered(call, out, bytes as u64, None, stream) },
+        Some(card) => unsafe { forward_ordered(call, out, bytes as u64, Some(card), stream) },
+        // Its memory is the host's, or managed.
+        None => call.forward(),
     }
 }
 
@@ -129,30 +135,36 @@ pub unsafe fn forward_ordered(
     let card = engine.card_of(stream).ok().map(|home| card.unwrap_or(home));
     let most_bytes = bytes.saturating_add(DRIVER_POOL_STEP * u64::from(bytes > 0));
     let site = ebbtide_sites::here();
-    room::counted(
-        call,
-        Asked {
-            bytes,
-            most_bytes,
-            site,
-        },
+    let asked = Asked {
+        bytes,
+        most_bytes,
+        site,
+    };
+    let count = |card| {
+        // SAFETY: the driver has just written through it.
+        let address = unsafe { *out };
+        count_forwarded(call.state, card, (address, bytes), None, stream, site)
+    };
+    room::counted(call, asked, card, count, journal::allocated)
+}
+
+/// Counts a block that the driver has served. A plain one ends with its `context`.
+fn count_forwarded(
+    state: &State,
+    card: usize,
+    (address, bytes): (u64, u64),
+    context: Option<Context>,
+    stream: Stream,
+    site: SiteId,
+) -> Birth {
+    let entry = Entry::Forwarded {
         card,
-        |card| {
-            // SAFETY: the driver has just written through it.
-            let address = unsafe { *out };
-            call.state.direct.insert(
-                engine,
-                address,
-                Entry::Forwarded {
-                    card,
-                    bytes,
-                    context: None,
-                    site,
-                },
-            );
-            journal::allocated(call.state, Birth::on(card, address, bytes, stream, site));
-        },
-    )
+        bytes,
+        context,
+        site,
+    };
+    state.direct.insert(&state.engine, address, entry);
+    Birth::on(card, address, bytes, stream, site)
 }
 
 pub unsafe fn plain(
@@ -199,47 +211,23 @@ pub unsafe fn pitched(
     width: usize,
     height: usize,
 ) -> CUresult {
+    let row_bytes = width.checked_next_multiple_of(PITCH_UNIT).unwrap_or(width);
     // SAFETY: both are read only after the driver has written through them.
-    forward_plain(
-        call,
-        width
-            .checked_next_multiple_of(PITCH_UNIT)
-            .unwrap_or(width)
-            .saturating_mul(height) as u64,
-        || unsafe { (*out, (*pitch * height) as u64) },
-    )
+    let outcome = || unsafe { (*out, (*pitch * height) as u64) };
+    forward_plain(call, row_bytes.saturating_mul(height) as u64, outcome)
 }
 
+/// `outcome` gives the block's address and size, once the driver has served it.
 fn forward_plain(
     call: &Call<impl Fn() -> CUresult>,
     asked_bytes: u64,
     outcome: impl Fn() -> (u64, u64),
 ) -> CUresult {
-    let engine = &call.state.engine;
-    let current = engine.current().ok();
+    let (context, card) = call.state.engine.current().ok().unzip();
     let site = ebbtide_sites::here();
-    room::counted(
-        call,
-        Asked::exactly(asked_bytes, site),
-        current.map(|(_, card)| card),
-        |card| {
-            let ((address, bytes), context) = (outcome(), current.map(|(context, _)| context));
-            call.state.direct.insert(
-                engine,
-                address,
-                Entry::Forwarded {
-                    card,
-                    bytes,
-                    context,
-                    site,
-                },
-            );
-            note_plain(
-                call.state,
-                Birth::on(card, address, bytes, Stream::LEGACY, site),
-            );
-        },
-    )
+    let count = |card| count_forwarded(call.state, card, outcome(), context, Stream::LEGACY, site);
+    let asked = Asked::exactly(asked_bytes, site);
+    room::counted(call, asked, card, count, note_plain)
 }
 
 /// Frees a pooled block of either kind in `stream`'s order.

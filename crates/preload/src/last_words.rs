@@ -55,7 +55,12 @@ pub fn prepare(report: &str) {
     FAILED_AT_MS.store(now_ms(), Ordering::Relaxed);
     LENGTH.store(length, Ordering::Release);
     // SAFETY: the name is a C string.
-    let gfortran = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"_gfortran_stop_string".as_ptr()) };
+    let gfortran = unsafe {
+        let found = libc::dlsym(libc::RTLD_DEFAULT, c"_gfortran_stop_string".as_ptr());
+        // What we failed to find is not the program's business.
+        libc::dlerror();
+        found
+    };
     let fortran = !gfortran.is_null() || ebbtide_sites::nvidia_fortran_is_loaded();
     IN_FORTRAN.store(fortran, Ordering::Relaxed);
     own_the_process();

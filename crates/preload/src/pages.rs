@@ -79,6 +79,12 @@ impl Pages {
         found.collect::<HashMap<_, _>>().into_values().collect()
     }
 
+    fn mapped_at(&self, address: u64) -> Option<Arc<Counted>> {
+        let tables = self.0.lock();
+        let (start, page) = tables.mappings.range(..=address).next_back()?;
+        (address - start < page.bytes).then(|| page.clone())
+    }
+
     fn add_handle(&self, handle: u64, page: Option<Arc<Counted>>) {
         if let Some(page) = page {
             self.0.lock().handles.entry(handle).or_default().push(page);
@@ -98,12 +104,8 @@ pub unsafe fn create(
     // SAFETY: the caller's promise.
     let card = unsafe { properties.as_ref() }.and_then(|properties| properties.location.card());
     let site = ebbtide_sites::here();
-    room::counted(call, Asked::exactly(bytes, site), card, |card| {
+    let count = |card| {
         let name = NEXT_NAME.fetch_add(1, Ordering::Relaxed);
-        alloc::note_plain(
-            call.state,
-            Birth::on(card, name, bytes, Stream::LEGACY, site),
-        );
         let page = engine.add_forwarded(card, bytes).ok().map(|()| {
             Arc::new(Counted {
                 engine,
@@ -115,26 +117,17 @@ pub unsafe fn create(
         });
         // SAFETY: the driver has just written through it.
         call.state.pages.add_handle(unsafe { *out }, page);
-    })
+        Birth::on(card, name, bytes, Stream::LEGACY, site)
+    };
+    let asked = Asked::exactly(bytes, site);
+    room::counted(call, asked, card, count, alloc::note_plain)
 }
 
 pub unsafe fn retain(call: &Call<impl Fn() -> CUresult>, out: *mut u64, address: u64) -> CUresult {
     let (result, pages) = (call.forward(), &call.state.pages);
     if result == sys::CUDA_SUCCESS {
-        let mapping = pages
-            .0
-            .lock()
-            .mappings
-            .range(..=address)
-            .next_back()
-            .map(|(&start, page)| (start, page.clone()));
         // SAFETY: the driver has just written through it.
-        pages.add_handle(
-            unsafe { *out },
-            mapping
-                .filter(|(start, page)| address - start < page.bytes)
-                .map(|(_, page)| page),
-        );
+        pages.add_handle(unsafe { *out }, pages.mapped_at(address));
     }
     result
 }

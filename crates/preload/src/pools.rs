@@ -111,10 +111,12 @@ pub unsafe fn create(
     let result = call.forward();
     if result == sys::CUDA_SUCCESS {
         // SAFETY: the driver has just read the one and written the other.
-        let (location, pool) = unsafe { ((*properties).location, DriverPool::from_raw(*out)) };
-        location
-            .card()
-            .inspect(|&card| call.state.engine.note_pool(card, pool));
+        let (properties, pool) = unsafe { (&*properties, DriverPool::from_raw(*out)) };
+        if properties.allocType == sys::CU_MEM_ALLOCATION_TYPE_PINNED
+            && let Some(card) = properties.location.card()
+        {
+            call.state.engine.note_pool(card, pool);
+        }
     }
     result
 }

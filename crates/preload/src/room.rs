@@ -1,4 +1,5 @@
-//! The ladder for calls that go to the driver: when it or the limit refuses, give back what we cache, and ask again.
+//! The ladder for calls that go to the driver: when it or the limit refuses, give back what we
+//! cache, and ask again.
 
 use ebbtide_cuda::sys::{self, CUresult};
 use ebbtide_manager::process;
@@ -6,7 +7,9 @@ use ebbtide_sites::SiteId;
 
 use crate::failure::{self, Told};
 use crate::hooks::Call;
+use crate::journal::Birth;
 use crate::keeper;
+use crate::state::State;
 
 /// A request of the program's.
 #[derive(Clone, Copy)]
@@ -65,12 +68,14 @@ pub fn unseen(call: &Call<impl Fn() -> CUresult>) -> CUresult {
     })
 }
 
-/// Forwards a request on `card`, if the limit admits it, and has `count` note it.
+/// Forwards a request on `card`, if the limit admits it. If it succeeds, `count` notes it before anyone
+/// else is admitted. `report` comes after that, since naming a site may read debug information.
 pub fn counted(
     call: &Call<impl Fn() -> CUresult>,
     asked: Asked,
     card: Option<usize>,
-    count: impl Fn(usize),
+    count: impl Fn(usize) -> Birth,
+    report: fn(&'static State, Birth),
 ) -> CUresult {
     let (engine, bytes) = (&call.state.engine, asked.most_bytes);
     let Some(card) = card.filter(|_| bytes > 0 && process::is_running()) else {
@@ -88,7 +93,9 @@ pub fn counted(
             call.forward()
         };
         if result == sys::CUDA_SUCCESS {
-            count(card);
+            let birth = count(card);
+            drop(promise);
+            report(call.state, birth);
         }
         result
     };
