@@ -189,6 +189,11 @@ impl Lane {
         }
     }
 
+    /// Whether it has a fence of its own.
+    pub fn has_event(&self) -> bool {
+        self.fence.lock().event.is_some()
+    }
+
     /// The context has ended, and has taken the event and the stream's work with it.
     pub fn orphan(&self, card: &Card) {
         let mut fence = self.fence.lock();

@@ -87,7 +87,7 @@ pub(crate) struct Route {
 pub(crate) struct Lanes {
     hints: [Option<(StreamKey, Route)>; SLOTS],
     open: HashMap<StreamKey, Arc<Lane>>,
-    /// Lanes whose stream is gone, until nothing is pending on them.
+    /// Lanes that are out of use, until nothing is pending on them.
     closed: Vec<Arc<Lane>>,
     count_after_sweep: usize,
 }
@@ -132,7 +132,7 @@ impl Lanes {
         self.open.values().chain(&self.closed)
     }
 
-    /// The stream is gone, and its handle may soon name another.
+    /// Takes a lane out of use, as when its stream is gone and the handle may soon name another.
     pub fn close(&mut self, key: StreamKey) {
         self.closed.extend(self.open.remove(&key));
         self.refresh_hint(key);

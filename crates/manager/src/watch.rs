@@ -124,6 +124,10 @@ impl Engine {
                 lane.stop_being_lazy(card, pass.is_some(), || {
                     card.state.lock().lanes.refresh_hint(key);
                 });
+                // Later frees must each record an event, so they get a new lane.
+                if !lane.has_event() {
+                    card.state.lock().lanes.close(key);
+                }
             }
         }
     }

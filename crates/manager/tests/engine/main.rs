@@ -17,6 +17,7 @@ macro_rules! for_both_sights {
     )*};
 }
 
+mod barriers;
 mod cards;
 mod costs;
 mod failures;
