@@ -2,8 +2,9 @@
 
 import pytest
 
-from support.machine import MIB, rows
-from support.tenants import CONTEXT_MIB
+from support import MIB
+from support.cards import CONTEXT_MIB
+from support.machine import rows
 
 # Its lists of processes have longer entries than any other driver's.
 EARLY_535 = {"NVML_DRIVER": "535.54.03"}

@@ -177,7 +177,7 @@ static void pools_of_other_memory(void) {
   CHECK(ask_new_pool(pinned, 1, share(60)));
   EXPECT_THAT(ask_new_pool(pinned, 1, share(60)), ==, CUDA_ERROR_OUT_OF_MEMORY);
   EXPECT(could_have(PLAIN, share(90)));
-  CHECK(ask_new_pool(managed_type, 1, 2 * LIMIT));
+  CHECK(ask_new_pool(managed_type, 1, 2 * LIMIT_BYTES));
   EXPECT_THAT(stats().live_bytes, ==, 0);
 }
 
