@@ -1,7 +1,11 @@
 //! Why a command ended early, and the exit status that says so.
 
+use std::ffi::OsStr;
 use std::fmt::Display;
 use std::io;
+use std::path::Path;
+
+use ebbtide_settings::Quoted;
 
 /// A message for the user, and an exit status.
 #[derive(Debug)]
@@ -35,8 +39,18 @@ impl Failure {
     }
 
     /// A program could not be started. The statuses are a shell's.
-    pub fn cannot_run(program: impl Display, error: &io::Error) -> Self {
+    pub fn cannot_run(program: &OsStr, error: &io::Error) -> Self {
+        let is_there = program.as_encoded_bytes().contains(&b'/') && Path::new(program).exists();
+        let program = program.to_string_lossy();
+        let program = Quoted(&program);
         match error.kind() {
+            io::ErrorKind::NotFound if is_there => Self::new(
+                127,
+                format!(
+                    "cannot run {program}: its interpreter is missing. Check its `#!` line, which \
+                     must not end in CRLF"
+                ),
+            ),
             io::ErrorKind::NotFound => Self::new(127, format!("{program}: command not found")),
             _ => Self::new(126, format!("cannot run {program}: {error}")),
         }

@@ -14,8 +14,8 @@ use std::time::SystemTime;
 
 use ebbtide_cuda::Driver;
 use ebbtide_settings::{
-    KEEP_VARIABLE, LIMIT_VARIABLE, POOL_VARIABLE, ParseError, PoolMode, Quoted, SPILL_VARIABLE,
-    Settings, Size, parse_duration,
+    KEEP_VARIABLE, LIMIT_VARIABLE, POOL_VARIABLE, ParseError, PoolMode, SPILL_VARIABLE, Settings,
+    Size, parse_duration,
 };
 
 use self::simulate::Cards;
@@ -73,8 +73,7 @@ fn size_text(text: &str) -> Result<String, ParseError> {
 pub fn main(args: Args) -> Result<(), Failure> {
     let environment = managed_environment(&args)?.unwrap_or_else(Environment::inherited);
     let error = process::exec(&args.command, &environment);
-    let program = args.command[0].to_string_lossy();
-    Err(Failure::cannot_run(Quoted(&program), &error))
+    Err(Failure::cannot_run(&args.command[0], &error))
 }
 
 /// The program's variables, or `None` if it is to run as it is.

@@ -46,6 +46,8 @@ fn a_program_that_cannot_start_gives_a_shells_status() {
     fails(127, &mut machine.ebbtide("run no\x1bpe"), &["not found"]);
     fails(126, &mut machine.ebbtide("run ./data"), &["./data"]);
     fails(126, &mut machine.ebbtide("run /"), &["denied"]);
+    let crlf = r#"printf '#!/bin/sh\r\n' > script; chmod +x script; "$0" run ./script"#;
+    fails(127, &mut machine.shell(crlf), &["interpreter is missing"]);
 }
 
 #[test]
