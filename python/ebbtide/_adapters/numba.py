@@ -137,7 +137,8 @@ class NumbaAdapter(Adapter):
     def empty(self) -> None:
         driver = self._api.driver
         for context, queue in self._queues():
-            driver.cuCtxPushCurrent(context.handle)
+            # Older versions keep it in a `c_void_p`, which the bindings do not take.
+            driver.cuCtxPushCurrent(getattr(context.handle, "value", context.handle))
             try:
                 # Not the queue's own method, which may go on to trim the pool.
                 self._api._PendingDeallocs.clear(queue)

@@ -124,3 +124,13 @@ def test_the_users_plug_in_wins(managed):
         assert type(cuda.current_context().memory_manager) is Theirs
     """
     managed(numba(program), pool="all")
+
+
+def test_the_queue_is_flushed_where_a_context_has_the_handle_of_older_versions(python):
+    program = """
+        array(100)
+        context = cuda.current_context()
+        context.handle = ctypes.c_void_p(ask("cuCtxGetCurrent"))
+        assert ebbtide.trim() == 100 * MIB
+    """
+    python.under_run(numba(program)).passed_quietly()
