@@ -2,9 +2,12 @@
 
 import gc
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from ebbtide import _caches, _driver, _library, _native
+
+T = TypeVar("T")
 
 # While a program spills, every request is refused at first. Collecting garbage may then take this
 # share of its time.
@@ -13,6 +16,19 @@ _LEAST_PAUSE_S = 1.0
 
 _spilling = False
 _next_collection_at = 0.0
+
+
+def climb(attempt: Callable[[int, bool], T], size: int, card: int, refusal: str) -> T:
+    """Calls `attempt(size, may_spill)` at each rung, for a request that the pool has refused.
+
+    Only a refusal's text is kept: an exception in a local would tie its frames into a cycle.
+    """
+    for may_spill in rungs(size, card):
+        try:
+            return attempt(size, may_spill)
+        except _native.OutOfMemory as error:
+            refusal = str(error)
+    raise _native.OutOfMemory(refusal)
 
 
 def rungs(size: int, card: int, pooled: bool = True) -> Iterator[bool]:

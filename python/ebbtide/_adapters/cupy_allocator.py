@@ -109,18 +109,15 @@ class Allocator:
         try:
             return self._fast.attempt(size, False)
         except _native.OutOfMemory as error:
-            # Only the text is kept: an exception in a local would tie its frames into a cycle.
             refusal = str(error)
-        for may_spill in _ladder.rungs(size, card):
-            try:
-                return self._fast.attempt(size, may_spill)
-            except _native.OutOfMemory as error:
-                refusal = str(error)
+        try:
+            return _ladder.climb(self._fast.attempt, size, card, refusal)
+        except _native.OutOfMemory:
+            if not _native.ever_captured() or self._cuda.get_current_stream().is_capturing():
+                raise
         # Before it fails, CuPy's own pool too lets go of what captured streams have freed.
-        if _native.ever_captured() and not self._cuda.get_current_stream().is_capturing():
-            self.release_captured()
-            return self._fast.attempt(size, True)
-        raise _native.OutOfMemory(refusal)
+        self.release_captured()
+        return self._fast.attempt(size, True)
 
     def _out_of_memory(self, size: int, card: int) -> Exception:
         error: Exception = self._cuda.memory.OutOfMemoryError(

@@ -16,15 +16,6 @@ def out_of_memory(api: Any, reason: str) -> Exception:
     return error
 
 
-def _climb(api: Any, size: int, card: int, refusal: str) -> _native.Block:
-    for may_spill in _ladder.rungs(size, card):
-        try:
-            return _native.allocate(size, may_spill)
-        except _native.OutOfMemory as error:
-            refusal = str(error)
-    raise out_of_memory(api, refusal)
-
-
 def make_plugin(api: Any, count_allocation: Callable[[], None]) -> type:
     """The plug-in's class. `api` is the module `numba.cuda.cudadrv.driver`."""
     allocate, device_pointer = _native.allocate, api.binding.CUdeviceptr
@@ -74,9 +65,12 @@ def make_plugin(api: Any, count_allocation: Callable[[], None]) -> type:
                     return allocate(size, False)
                 except _native.OutOfMemory as error:
                     refusal = str(error)
-                return _climb(api, size, self.context.device.id, refusal)
+                return _ladder.climb(allocate, size, self.context.device.id, refusal)
+            except _native.OutOfMemory as error:
+                refusal = str(error)
             except _native.Error:
                 return None
+            raise out_of_memory(api, refusal)
 
         def let_go(self, block: _native.Block) -> bool:
             """Says whether the block may be freed now, or has to wait for `defer_cleanup`."""

@@ -20,12 +20,7 @@ def _allocate(nbytes: int, card: int) -> _engine.Memory:
         return _engine.Memory(nbytes, False)
     except _native.OutOfMemory as error:
         refusal = str(error)
-    for may_spill in _ladder.rungs(nbytes, card):
-        try:
-            return _engine.Memory(nbytes, may_spill)
-        except _native.OutOfMemory as error:
-            refusal = str(error)
-    raise _native.OutOfMemory(refusal)
+    return _ladder.climb(_engine.Memory, nbytes, card, refusal)
 
 
 def dlpack_code(dtype: np.dtype[Any]) -> int | None:
