@@ -22,7 +22,7 @@ _watching_child = False
 
 
 def watch() -> None:
-    sys.excepthook = _followed_by(sys.excepthook, lambda _kind, error, _at: _report_last(error))
+    _watch_main_thread()
     watch_exit()
     _watch_threads()
     os.register_at_fork(after_in_child=_watch_child)
@@ -37,8 +37,8 @@ def watch_exit() -> None:
 
     Exit handlers run last to first, and this must precede those of the newest framework.
     """
-    atexit.unregister(_at_exit)
-    atexit.register(_at_exit)
+    atexit.unregister(_report_last_value)
+    atexit.register(_report_last_value)
 
 
 def _text(error: object) -> str:
@@ -82,7 +82,7 @@ def report_if_missed(error: object) -> None:
         _report_last(error)
 
 
-def _at_exit() -> None:
+def _report_last_value() -> None:
     report_if_missed(getattr(sys, "last_value", None))
 
 
@@ -121,6 +121,18 @@ def _followed_by(hook: Callable[..., Any], action: Callable[..., None]) -> Calla
                 action(*arguments)
 
     return both
+
+
+def _watch_main_thread() -> None:
+    hook = _followed_by(sys.excepthook, lambda _kind, error, _at: _report_last(error))
+    # Consoles and libraries compare the two, and behave differently if a program has its own hook.
+    if sys.excepthook is sys.__excepthook__:
+        vars(sys)["__excepthook__"] = hook
+    sys.excepthook = hook
+    # A console then calls no hook. Python's own prompt is one from 3.13. The module is not
+    # imported for this, since a program may have a `code.py` of its own.
+    if console := getattr(sys.modules.get("code"), "InteractiveInterpreter", None):
+        console.showtraceback = _followed_by(console.showtraceback, lambda _: _report_last_value())
 
 
 def _watch_threads() -> None:

@@ -29,7 +29,7 @@ _NO_ROOM = re.compile(
     r"|CU[A-Z]+_(STATUS_)?ALLOC_FAILED|RESOURCE_EXHAUSTED.*(ut of memory|to allocate)"
 )
 _SIZE = r"([\d.]+) ?([KMGTPE]i)?(?:B|bytes)"
-_ASKED = re.compile(rf"(?:to allocate|allocating|request for|Requested +:) {_SIZE}")
+_ASKED = re.compile(rf"(?:to allocate|allocating|request for|Requested(?: size| +):) {_SIZE}")
 _ALLOWED = re.compile(rf"{_SIZE} allowed")
 _CARD = re.compile(r"(?:GPU|on device|device ordinal) (\d+)")
 _TRACEBACK_OF_ANOTHER_PROCESS = "Traceback (most recent call last)"

@@ -155,6 +155,10 @@ def test_cupys_own_limit_is_named_though_another_failure_came_before(managed):
             " of 1 GiB of which 900 MiB is free. 64.00 MiB allowed; Of the allocated')",
             "set_per_process_memory_fraction",
         ),
+        (
+            "torch.cuda.OutOfMemoryError('It was rejected. Requested size: 1.50 GiB')",
+            "asked for 1.5 GiB",
+        ),
         ("RuntimeError('CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling')", "PyTorch"),
         (
             "ValueError('RESOURCE_EXHAUSTED: Out of memory while trying to allocate 3.00GiB.')",
@@ -176,3 +180,21 @@ def test_a_failure_in_a_group_is_found(python):
         raise ExceptionGroup("tasks", errors)
     """
     assert "`batch` in step()" in report_of(python.under_run(program(text), status=1))
+
+
+def test_a_console_prints_its_own_tracebacks_and_the_report_follows(python):
+    text = """
+        class Console(code.InteractiveConsole):
+            write = staticmethod(print)
+        Console(globals()).push("step()")
+        print("next prompt", file=sys.stderr)
+    """
+    outcome = python.under_run("import code" + program(text))
+    assert "OutOfMemoryError" in outcome.stdout and "code.py" not in outcome.stdout
+    assert "Traceback" not in outcome.stderr and "next prompt" in report_of(outcome)
+    assert_names_the_batch(outcome)
+
+
+def test_a_hook_that_ends_in_pythons_own_gets_one_report(python):
+    text = "sys.excepthook = lambda *failure: sys.__excepthook__(*failure)\nstep()"
+    assert_names_the_batch(python.under_run(program(text), status=1))
