@@ -10,11 +10,11 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import chain, compress, islice, repeat, starmap
+from itertools import chain, compress, repeat, starmap
 from operator import is_, is_not
 from typing import Any
 
-from ebbtide._why import arrays, frames, orphans
+from ebbtide._why import arrays, census, frames, orphans
 from ebbtide._why.arrays import Extent
 from ebbtide._why.walk import Budget, Node, Walk
 
@@ -24,15 +24,6 @@ _MOST_HELD = 50_000
 _NESTED_TUPLES = 3
 
 _Edges = Mapping[int, list[int]]
-
-
-def _tracked_arrays(readers: dict[int, arrays.Reader]) -> list[Any]:
-    """In one native call, for the reason given in `orphans`."""
-    heap: list[Any] = []
-    fetch = map(heap.extend, starmap(gc.get_objects, [()]))
-    is_array = map(readers.__contains__, map(id, map(type, heap)))
-    sifted = compress(islice(heap, orphans.MOST_OBJECTS), is_array)
-    return list(chain(filter(None, fetch), sifted, filter(None, starmap(heap.clear, [()]))))
 
 
 def _referrers(targets: list[Any]) -> tuple[list[Any], set[int]]:
@@ -130,7 +121,7 @@ def _owners(
     """The arrays whose memory has no holder yet, by id and largest first."""
     readers = arrays.readers()
     owners: dict[int, list[Extent]] = {}
-    for array in _tracked_arrays(readers):
+    for array in census.tracked_arrays(readers):
         if len(owners) == _MOST_HELD or budget.left_s() <= 0:
             break
         # One that is half made, freed, sparse or otherwise without an address.

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from ebbtide._why import arrays, collector, garbage, orphans, paths, wording
+from ebbtide._why import arrays, census, collector, garbage, orphans, paths, wording
 from ebbtide._why.arrays import Extent
 from ebbtide._why.lines import Line, Lines, rounded
 from ebbtide._why.roots import Roots
@@ -15,6 +15,7 @@ from ebbtide._why.wording import Hold
 WORK_S = 4.0
 # Each stage may take this share of what is left of it.
 _PROGRAM_SHARE = 0.35
+_CENSUS_SHARE = 0.1
 _GARBAGE_SHARE = 0.5
 _LIBRARY_SHARE = 0.85
 _MOST_FOR_A_BLOCK = 3
@@ -167,15 +168,21 @@ def _search(account: dict[str, Any], budget: Budget, failing: BaseException | No
     tally, roots = _Tally(account), Roots(failing)
     walk = Walk(tally.found)
     walk.seen |= roots.borders
+
+    def is_worth_going_on() -> bool:
+        return tally.lines.any_open() and census.may_find_more(
+            walk, tally.is_open, budget.part(_CENSUS_SHARE)
+        )
+
     finished = walk.follow(roots.of_the_program(), budget.part(_PROGRAM_SHARE))
     written = tally.settle(budget)
-    if tally.lines.any_open():
+    if going_on := is_worth_going_on():
         garbage.follow(walk.seen, tally.is_open, tally.found, budget.part(_GARBAGE_SHARE))
         written &= tally.settle(budget)
-    if tally.lines.any_open():
+    if going_on := going_on and is_worth_going_on():
         finished &= walk.follow(roots.of_libraries(), budget.part(_LIBRARY_SHARE))
         written &= tally.settle(budget)
-    if tally.lines.any_open() and finished:
+    if going_on and finished and is_worth_going_on():
         finished = orphans.follow(walk, budget.part(_LIBRARY_SHARE))
         written &= tally.settle(budget)
     gave_up = not written or (not finished and tally.lines.any_open())

@@ -287,6 +287,14 @@ def test_a_cycle_is_named_where_libraries_have_too_much_to_search(check):
     """)
 
 
+def test_an_array_from_before_the_heap_was_frozen_is_found_in_a_library(check):
+    check("""
+        cupy.plans.append(array())
+        gc.freeze()
+        kept_by("library", "a library's `cupy.plans[0]`", None)
+    """)
+
+
 @pytest.mark.parametrize("prepare", ["pass", "gc.freeze()"])
 def test_a_cycle_that_a_library_refers_to_is_no_garbage(check, prepare):
     check(f"""
@@ -303,4 +311,15 @@ def test_a_shell_outside_site_packages_is_not_the_users_code(check):
         exec("def run(cell, *state): cell()", shell)
         data = array()
         shell["run"](lambda: kept_by("global", "global `data`", "Delete `data`"), data)
+    """)
+
+
+def test_libraries_are_not_searched_for_memory_that_no_array_refers_to(check):
+    check("""
+        from ebbtide._why import holders as search
+        search.Roots.of_libraries = lambda _: 1 / 0
+        data, only_in_native_code = array(), malloc(MIB)
+        kept_by("global", "global `data`", "Delete `data`")
+        notes = ebbtide.why()["notes"]
+        assert not [note for note in notes if "search" in note], notes
     """)

@@ -61,6 +61,14 @@ def test_a_list_of_losses_keeps_their_graphs(torch):
     assert holders_of(*addresses) == []
 
 
+def test_a_graph_that_only_a_library_keeps_is_found(torch, monkeypatch):
+    doubled = torch.ones(ELEMENTS, requires_grad=True) * 2
+    address = doubled.data_ptr()
+    monkeypatch.setattr(torch.nn, "last_loss", doubled.sin().sum(), raising=False)
+    del doubled, monkeypatch
+    assert holders_of(address) == [("library", None, BYTES)]
+
+
 def test_what_a_custom_function_has_saved_is_in_the_graph(torch):
     addresses = []
 
@@ -120,10 +128,15 @@ def test_searching_a_graph_keeps_none_of_it_alive(torch):
         gc.enable()
 
 
-def test_jax_arrays_are_found_in_a_tree():
+def test_jax_arrays_are_found_in_a_tree_and_in_a_library():
     jax = pytest.importorskip("jax")
     with jax.default_device(jax.devices("cpu")[0]):
         state = {"layer": [jax.numpy.ones(ELEMENTS).block_until_ready(), jax.numpy.ones(3)]}
     state["layer"][1].delete()
     address = state["layer"][0].unsafe_buffer_pointer()
     assert holders_of(address, library="JAX") == [("local", "Delete `state['layer'][0]`", BYTES)]
+    jax.kept = state.pop("layer")
+    try:
+        assert holders_of(address, library="JAX") == [("library", None, BYTES)]
+    finally:
+        del jax.kept

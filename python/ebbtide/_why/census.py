@@ -1,0 +1,50 @@
+"""Lists the process's arrays through the collector, at a small part of the cost of a walk."""
+
+import gc
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import chain, compress, islice, starmap
+from typing import Any
+
+from ebbtide._why import arrays, orphans
+from ebbtide._why.arrays import Extent
+from ebbtide._why.walk import Budget, Walk
+
+
+def tracked_arrays(readers: dict[int, arrays.Reader]) -> list[Any]:
+    """In one native call, for the reason given in `orphans`."""
+    heap: list[Any] = []
+    fetch = map(heap.extend, starmap(gc.get_objects, [()]))
+    is_array = map(readers.__contains__, map(id, map(type, heap)))
+    sifted = compress(islice(heap, orphans.MOST_OBJECTS), is_array)
+    return list(chain(filter(None, fetch), sifted, filter(None, starmap(heap.clear, [()]))))
+
+
+def _lists_every_array() -> bool:
+    if gc.get_freeze_count() or not arrays.are_all_tracked():
+        return False
+    return next(map(len, starmap(gc.get_objects, [()]))) <= orphans.MOST_OBJECTS
+
+
+def may_find_more(walk: Walk, is_open: Callable[[Extent], bool], budget: Budget) -> bool:
+    """False only if it is certain that no array leads to memory which still has no holder.
+
+    Most programs have some memory that only C++ refers to. To look for its holder would be to walk
+    all that their libraries have imported, in vain.
+    """
+    if not _lists_every_array():
+        return True
+    readers = arrays.readers()
+    for array in tracked_arrays(readers):
+        if budget.left_s() <= 0:
+            return True
+        reader = readers[id(type(array))]
+        # One that is half made, freed, sparse or otherwise without an address.
+        with suppress(Exception):
+            if any(map(is_open, reader(array))):
+                return True
+        if reader is arrays.torch_tensor and id(array) not in walk.seen:
+            with suppress(Exception):
+                if any(link is not None for link in walk.graphs.links(array)):
+                    return True
+    return False
