@@ -81,7 +81,7 @@ def map(
     framework: str | None = None,
     chunk_rows: int | None = None,
 ) -> Any:
-    """`ebbtide.map` over Dask arrays, with one more argument.
+    """`ebbtide.map` over Dask arrays, with `same_rows` and without `progress`.
 
     If `fn` keeps the length of the first block, it is taken to keep every block's. Pass
     `same_rows=False` where it may not, as a filter: the result's lengths are then unknown.

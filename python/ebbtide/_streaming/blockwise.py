@@ -1,14 +1,15 @@
 """`map` and `reduce` over Dask arrays: each block is a task, which streams it on its worker."""
 
 import functools
+import gc
 import importlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ebbtide._streaming import mapping, outputs, reduction, request, sources
+from ebbtide._streaming import mapping, outputs, overlap, reduction, request, sources
 
 dask = importlib.import_module("dask")
 da = importlib.import_module("dask.array")
@@ -90,6 +91,9 @@ def map(
     if sources.is_path(out):
         raise TypeError("Dask's workers cannot share a .npy file: write to Zarr or HDF5")
     arrays, halo = _row_blocks(values, options.halo), options.halo
+    targets = [] if out is None else list(out) if isinstance(out, tuple) else [out]
+    if halo and _workers_can_write(targets) and _reads_any(arrays, targets):
+        raise ValueError(overlap.HALO_IN_PLACE)
     lengths = arrays[0].chunks[0]
     # In a partial, so that Dask does not take the options apart in search of its own objects.
     task = dask.delayed(functools.partial(_map_block, fn, options._replace(progress=False)))
@@ -116,7 +120,7 @@ def map(
         results.append(da.concatenate(parts))
     if out is None:
         return tuple(results) if is_tuple else results[0]
-    _store(results, list(out) if isinstance(out, tuple) else [out])
+    _store(results, targets)
     return out
 
 
@@ -136,18 +140,38 @@ def _store(results: list[Any], targets: list[Any]) -> None:
             raise ValueError(f"the result has shape {result.shape}, but out has {target.shape}")
         if not np.can_cast(result.dtype, target.dtype, "same_kind"):
             raise TypeError(f"cannot write results of {result.dtype} into an out of {target.dtype}")
-    # A worker would write into its own copy of an array that is in this process's memory.
-    if any(_is_in_memory(target) for target in targets):
+    if _workers_can_write(targets):
+        da.store(results, targets)
+    else:
         for target, values in zip(targets, dask.compute(*results), strict=True):
             target[...] = values
-    else:
-        da.store(results, targets)
 
 
-def _is_in_memory(target: Any) -> bool:
-    """Only a Zarr array in a store that lasts can be written from another process."""
-    store = getattr(target, "store", None)
-    return store is None or "Memory" in type(store).__name__ or isinstance(store, dict)
+def _workers_can_write(targets: list[Any]) -> bool:
+    """Only to Zarr arrays in stores that last. Of anything else, each would have its own copy."""
+    stores = [getattr(target, "store", None) for target in targets]
+    return bool(stores) and not any(
+        store is None or "Memory" in type(store).__name__ or isinstance(store, dict)
+        for store in stores
+    )
+
+
+def _reads_any(arrays: list[Any], targets: list[Any]) -> bool:
+    return any(overlap.overwrites(out, each) for each in _inputs(arrays) for out in targets)
+
+
+def _inputs(arrays: list[Any]) -> Iterator[Any]:
+    """All that their tasks are given. Dask has many forms of task, so it follows references."""
+    waiting, seen = list(arrays), set()
+    while waiting:
+        each = waiting.pop()
+        if id(each) not in seen:
+            seen.add(id(each))
+            is_dasks = str(type(each).__module__).startswith("dask.")
+            if is_dasks or isinstance(each, dict | list | tuple):
+                waiting += gc.get_referents(each)
+            else:
+                yield each
 
 
 def _reduce_block(

@@ -65,9 +65,7 @@ class _Results:
                 self._outputs.append(output := outputs.open_output(out, self._run.rows))
                 if any([overlap.overwrites(out, source.array) for source in self._run.sources]):
                     if self._run.options.halo:
-                        raise ValueError(
-                            "with a halo, out cannot be a source: later chunks need its old rows"
-                        )
+                        raise ValueError(overlap.HALO_IN_PLACE)
                     self._in_place.add(output)
 
     @property

@@ -10,6 +10,8 @@ import numpy as np
 
 from ebbtide._streaming.frameworks.base import HostArray
 
+HALO_IN_PLACE = "with a halo, out cannot be a source: later chunks need its old rows"
+
 
 def overwrites(out: Any, source: Any) -> bool:
     """Says whether it does so row for row. Any other overlap raises `ValueError`."""
@@ -28,8 +30,18 @@ def _identity(data_set: Any) -> Any:
     if isinstance(data_set, getattr(sys.modules.get("h5py"), "Dataset", ())):
         return getattr(data_set, "id", None)
     if isinstance(data_set, getattr(sys.modules.get("zarr"), "Array", ())):
+        # One folder can be opened by a relative path, by a link, or as part of a group.
+        if (root := _local_folder(data_set.store)) is not None:
+            return os.path.realpath(os.path.join(root, data_set.path))
         return str(getattr(data_set, "store_path", id(data_set)))
     return id(data_set)
+
+
+def _local_folder(store: Any) -> Any:
+    """Dask opens even a local Zarr store through fsspec."""
+    if "file" in getattr(getattr(store, "fs", None), "protocol", ()):
+        return store.path
+    return getattr(store, "root", None)
 
 
 def _mapped_file(array: Any) -> tuple[tuple[int, int], int] | None:

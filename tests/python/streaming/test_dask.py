@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from child import MIB, assert_equal, on_host, same, simulated
 
+import ebbtide
+
 pytestmark = pytest.mark.skipif(
     not all(map(find_spec, ["distributed", "zarr"])), reason="needs dask, distributed and zarr"
 )
@@ -93,3 +95,26 @@ def test_blocks_with_halos_filters_tuples_and_odd_cuts():
     assert_equal(ebbtide.dask.map(early, data, same_rows=False).compute(), DATA[:500])
     assert ebbtide.reduce(on_host(np.max), on_host(np.maximum), data) == DATA.max()
     assert ebbtide.reduce(on_host(np.sum), on_host(np.add), data[:0]) == 0
+
+
+@simulated()
+def test_a_halo_refuses_to_write_into_the_store_that_it_reads():
+    import dask.array as da
+    import zarr
+
+    def store(path):
+        return zarr.open_array(path, mode="w", shape=DATA.shape, chunks=(100, 3), dtype="f8")
+
+    out, gradient = store("data.zarr"), on_host(lambda x: np.gradient(x, axis=0))
+    out[...] = DATA
+    for sources in (
+        [da.from_zarr(out)],
+        [da.from_zarr(os.path.abspath("data.zarr")) + 1],
+        [da.from_zarr("data.zarr", inline_array=True)],
+        [da.from_array(DATA), out],
+    ):
+        with pytest.raises(ValueError, match="with a halo, out cannot"):
+            ebbtide.map(lambda x, *_: x, *sources, out=out, halo=1)
+    other = ebbtide.map(gradient, da.from_zarr(out), out=store("other.zarr"), halo=1)
+    assert_equal(other[...], np.gradient(DATA, axis=0))
+    assert_equal(ebbtide.map(on_host(np.negative), da.from_zarr(out), out=out)[...], -DATA)
