@@ -2,14 +2,13 @@
 
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
+from surroundings import STANDINS
 
 from support.processes import run
 from support.wheel import COMMAND, PACKAGE
 
-STANDINS = Path(__file__).parent / "standins"
 CARD_BYTES = 1 << 30
 
 

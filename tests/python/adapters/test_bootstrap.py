@@ -5,8 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-
-STANDINS = Path(__file__).parent / "standins"
+from surroundings import STANDINS
 
 
 def ahead_of_standins(folder, files):

@@ -3,10 +3,9 @@
 import contextlib
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
-from test_numba_adapter import pytestmark as needs_numba
+from surroundings import STANDINS, needs_numba
 
 from support.cards import CARD_MIB, CONTEXT_MIB
 from support.tenants import SimulatedHouse
@@ -57,7 +56,7 @@ TENANT = textwrap.dedent("""
 @pytest.fixture
 def house(programs, tmp_path):
     with contextlib.closing(SimulatedHouse(tmp_path, programs, COMMAND)) as house:
-        house.env["PYTHONPATH"] = Path(__file__).parent / "standins"
+        house.env["PYTHONPATH"] = STANDINS
         house.env["PYTHONDONTWRITEBYTECODE"] = 1
         house.env["NUMBA_CUDA_DRIVER"] = programs.simulated_driver
         yield house

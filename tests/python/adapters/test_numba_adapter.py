@@ -1,15 +1,11 @@
 """The Numba adapter, against numba-cuda itself, whose memory calls work on the simulated card."""
 
 import textwrap
-from importlib.metadata import version
-from importlib.util import find_spec
 
 import pytest
+from surroundings import needs_numba
 
-pytestmark = pytest.mark.skipif(
-    not find_spec("numba_cuda") or not version("cuda-core").startswith("0.5."),
-    reason="needs numba-cuda with cuda-core 0.5: later ones ask for calls that the card lacks",
-)
+pytestmark = needs_numba
 each_pool = pytest.mark.parametrize("pool", ["auto", "all"])
 
 FIRST_LINES = """

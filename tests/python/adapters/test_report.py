@@ -3,9 +3,9 @@
 import re
 import sys
 import textwrap
-from importlib.util import find_spec
 
 import pytest
+from surroundings import needs_numba
 
 REPORT = "ebbtide: out of memory on GPU 0"
 FIRST_LINES = """
@@ -51,7 +51,7 @@ def test_another_error_gets_no_report(python, error):
     assert "ebbtide: out" not in python.under_run(program(f"raise {error}"), status=1).stderr
 
 
-@pytest.mark.skipif(not find_spec("numba_cuda"), reason="needs numba-cuda")
+@needs_numba
 def test_rebinding_an_upload_names_the_variable_that_holds_the_first(managed):
     text = """
         from numba import cuda

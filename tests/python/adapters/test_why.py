@@ -8,12 +8,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from surroundings import STANDINS, needs_numba
 
 TESTS = Path(__file__).parents[2]
-STANDINS = Path(__file__).parent / "standins"
 FIRST_LINES = "import cupy, ebbtide\nfrom accounts import *\n"
-
-needs_numba = pytest.mark.skipif(not find_spec("numba_cuda"), reason="needs numba-cuda")
 
 
 def program(text):

@@ -111,7 +111,6 @@ def test_the_copy_threads_fit_the_cpus_that_the_process_may_use():
 
 @simulated()
 def test_a_capture_is_refused():
-
     keep = ebbtide.to_device(np.zeros(1))
     with _engine.Card(keep.card):
         stream = ctypes.c_uint64()
