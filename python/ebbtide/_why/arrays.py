@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-from ebbtide._why.objects import can_refer, class_attribute, derives, imported, instance_dict, is_a
+from ebbtide._why.objects import class_attribute, derives, imported, instance_dict, is_a
 
 
 class Extent(NamedTuple):
@@ -63,12 +63,6 @@ def readers() -> dict[int, Reader]:
     for kind in kinds:
         kinds += type.__subclasses__(kind)
     return {id(kind): reader for kind in kinds if (reader := reader_for(kind, among))}
-
-
-def are_all_tracked() -> bool:
-    """Whether the collector knows of every array. CuPy keeps its own out of it."""
-    pointer = imported("cupy.cuda.memory", "MemoryPointer")
-    return pointer is None or can_refer(pointer)
 
 
 def without_overrides() -> AbstractContextManager[object]:

@@ -1,9 +1,11 @@
 """Lists the process's arrays through the collector, at a small part of the cost of a walk."""
 
 import gc
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain, compress, islice, starmap
+from operator import contains
 from typing import Any
 
 from ebbtide._why import arrays, orphans
@@ -21,9 +23,15 @@ def tracked_arrays(readers: dict[int, arrays.Reader]) -> list[Any]:
 
 
 def _lists_every_array() -> bool:
-    if gc.get_freeze_count() or not arrays.are_all_tracked():
-        return False
-    return next(map(len, starmap(gc.get_objects, [()]))) <= orphans.MOST_OBJECTS
+    """All four frameworks' arrays are tracked, but the list leaves out what is frozen."""
+    heap: list[Any] = []
+    fetch = map(heap.extend, starmap(gc.get_objects, [()]))
+    ids: Any = map(id, heap)
+    # Any freeze takes in `os`. `get_freeze_count` will not do: in Python 3.12 it is never 0.
+    has_os = map(contains, [ids], [id(os)])
+    steps: Iterator[Any] = chain(fetch, map(len, [heap]), has_os, starmap(heap.clear, [()]))
+    _, objects, is_unfrozen, _ = list(steps)
+    return bool(is_unfrozen and objects <= orphans.MOST_OBJECTS)
 
 
 def may_find_more(walk: Walk, is_open: Callable[[Extent], bool], budget: Budget) -> bool:

@@ -62,10 +62,12 @@ def test_a_list_of_losses_keeps_their_graphs(torch):
 
 
 def test_a_graph_that_only_a_library_keeps_is_found(torch, monkeypatch):
+    # Graphs come after all that the libraries have imported, however slow the machine is.
+    monkeypatch.setattr(holders, "WORK_S", 30)
     doubled = torch.ones(ELEMENTS, requires_grad=True) * 2
     address = doubled.data_ptr()
     monkeypatch.setattr(torch.nn, "last_loss", doubled.sin().sum(), raising=False)
-    del doubled, monkeypatch
+    del doubled
     assert holders_of(address) == [("library", None, BYTES)]
 
 
