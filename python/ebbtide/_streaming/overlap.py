@@ -30,18 +30,20 @@ def _identity(data_set: Any) -> Any:
     if isinstance(data_set, getattr(sys.modules.get("h5py"), "Dataset", ())):
         return getattr(data_set, "id", None)
     if isinstance(data_set, getattr(sys.modules.get("zarr"), "Array", ())):
-        # One folder can be opened by a relative path, by a link, or as part of a group.
-        if (root := _local_folder(data_set.store)) is not None:
-            return os.path.realpath(os.path.join(root, data_set.path))
-        return str(getattr(data_set, "store_path", id(data_set)))
+        return _zarr_location(data_set)
     return id(data_set)
 
 
-def _local_folder(store: Any) -> Any:
-    """Dask opens even a local Zarr store through fsspec."""
-    if "file" in getattr(getattr(store, "fs", None), "protocol", ()):
-        return store.path
-    return getattr(store, "root", None)
+def _zarr_location(array: Any) -> str:
+    """One folder can be opened by a relative path, by a link, or through fsspec, as Dask does."""
+    store = array.store
+    # Zarr 3 calls a folder `root`. Its other stores, and those of Zarr 2, have a `path`.
+    root = getattr(store, "root", None) or getattr(store, "path", None)
+    if not isinstance(root, str | os.PathLike):
+        return str(getattr(array, "store_path", (id(store), array.path)))
+    protocol = store.fs.protocol if hasattr(store, "fs") else "file"
+    path = f"{root}/{array.path}"
+    return os.path.realpath(path) if "file" in protocol else f"{protocol}://{path}"
 
 
 def _mapped_file(array: Any) -> tuple[tuple[int, int], int] | None:
