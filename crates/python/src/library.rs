@@ -19,6 +19,10 @@ create_exception!(
 create_exception!(ebbtide, NoDriver, Error, "There is no NVIDIA driver.");
 create_exception!(ebbtide, OutOfMemory, Error, "A request does not fit.");
 
+// The statuses of `ebbtide.h` that have an exception of their own.
+const OUT_OF_MEMORY: i32 = 1;
+const NO_DRIVER: i32 = 3;
+
 static BRIDGE: OnceLock<&'static Bridge> = OnceLock::new();
 
 #[inline]
@@ -72,8 +76,8 @@ pub fn checked(status: i32) -> PyResult<()> {
         .to_string_lossy()
         .into_owned();
     Err(match status {
-        1 => OutOfMemory::new_err(message),
-        3 => NoDriver::new_err(message),
+        OUT_OF_MEMORY => OutOfMemory::new_err(message),
+        NO_DRIVER => NoDriver::new_err(message),
         _ => Error::new_err(message),
     })
 }
