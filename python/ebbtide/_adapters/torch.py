@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections.abc import Iterable
 from importlib.machinery import ModuleSpec
+from typing import Any
 
 from ebbtide import _driver
 from ebbtide._adapters.base import Adapter, Reading, Usage
@@ -12,6 +14,9 @@ from ebbtide._library import Settings
 # Every known version reads the first name, and prefers it.
 _CONFIGURATION = Marked("PYTORCH_CUDA_ALLOC_CONF", "_EBBTIDE_TORCH_CONF")
 _NEWER_NAME = "PYTORCH_ALLOC_CONF"
+_LACKING = re.compile(
+    r"cudaMallocAsync(Allocator)? does not yet support|cudaMallocAsync is not meaningful", re.I
+)
 
 
 class TorchAdapter(Adapter):
@@ -44,12 +49,8 @@ class TorchAdapter(Adapter):
         for card in range(cuda.device_count()):
             stats = cuda.memory_stats_as_nested_dict(card)
             allocations += stats["allocation"]["all"]["allocated"]
-            reserved, live, stranded = (
-                stats[name]["all"]["current"]
-                for name in ("reserved_bytes", "allocated_bytes", "inactive_split_bytes")
-            )
-            if reserved > live + stranded:
-                cached[card] = reserved - live - stranded
+            if cached_bytes := _usage_in(stats).cached_bytes:
+                cached[card] = cached_bytes
         return Reading(allocations, cached)
 
     def usage(self, hooked: bool) -> dict[int, Usage]:
@@ -57,19 +58,9 @@ class TorchAdapter(Adapter):
             return {}
         found = {}
         for card in _driver.cards_with_a_context():
-            stats = self.module.cuda.memory_stats_as_nested_dict(card)
-            reserved, live, stranded, blocks = (
-                stats[name]["all"]["current"]
-                for name in (
-                    "reserved_bytes",
-                    "allocated_bytes",
-                    "inactive_split_bytes",
-                    "allocation",
-                )
-            )
+            usage = _usage_in(self.module.cuda.memory_stats_as_nested_dict(card))
             # The other backend's cache is the driver's pool, which the library sees.
-            cached = max(reserved - live - stranded, 0) if self._has_a_cache() else 0
-            found[card] = Usage(live, cached, stranded, blocks)
+            found[card] = usage if self._has_a_cache() else usage._replace(cached_bytes=0)
         return found
 
     def empty(self) -> None:
@@ -82,6 +73,22 @@ class TorchAdapter(Adapter):
     def is_capturing(self) -> bool:
         cuda = self.module.cuda
         return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
+
+
+def _usage_in(stats: dict[str, Any]) -> Usage:
+    names = ("reserved_bytes", "allocated_bytes", "inactive_split_bytes", "allocation")
+    reserved, live, stranded, blocks = (stats[name]["all"]["current"] for name in names)
+    return Usage(live, max(reserved - live - stranded, 0), stranded, blocks)
+
+
+def advice_on(messages: Iterable[str]) -> str:
+    """A line for an error that is due to our choice of backend. For any other, nothing."""
+    if _CONFIGURATION.is_ours() and any(map(_LACKING.search, messages)):
+        return (
+            "ebbtide: --pool all gave PyTorch its cudaMallocAsync backend, which lacks this "
+            "feature. Run with --pool auto to keep PyTorch's own allocator.\n"
+        )
+    return ""
 
 
 def _version_on_disk(spec: ModuleSpec) -> str:

@@ -15,7 +15,10 @@ class Marked(NamedTuple):
         if not os.environ.get(self.name):
             os.environ[self.name] = os.environ[self.marker] = value
 
+    def is_ours(self) -> bool:
+        return self.marker in os.environ and os.environ.get(self.name) == os.environ[self.marker]
+
     def take_back(self) -> None:
-        ours = os.environ.pop(self.marker, None)
-        if ours is not None and os.environ.get(self.name) == ours:
+        if self.is_ours():
             del os.environ[self.name]
+        os.environ.pop(self.marker, None)

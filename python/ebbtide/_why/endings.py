@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from ebbtide import _native
+from ebbtide._adapters import torch
 from ebbtide._messages import say_once
 
 # The id of the main thread's last exception to be looked at. `sys.last_value` keeps it in use.
@@ -42,7 +43,7 @@ def watch_exit() -> None:
 
 
 def _text(error: object) -> str:
-    """The report, or nothing for an exception that is not about memory."""
+    """The report, a line of advice, or nothing for an exception that is not our affair."""
     if not isinstance(error, BaseException) or isinstance(error, KeyboardInterrupt | SystemExit):
         return ""
     try:
@@ -51,7 +52,10 @@ def _text(error: object) -> str:
         if refusal := refusals.find(error):
             from ebbtide._why import report
 
-            return report.text(refusal, error)
+            text = report.text(refusal, error)
+            _native.note_reported()
+            return text
+        return torch.advice_on(refusals.messages(error))
     except Exception as failure:
         say_once(f"could not write the out-of-memory report: {failure!r}")
     return ""
@@ -63,7 +67,6 @@ def _write(text: str) -> None:
         with suppress(Exception):
             sys.stderr.write(text)
             sys.stderr.flush()
-            _native.note_reported()
 
 
 def _report(error: object) -> None:

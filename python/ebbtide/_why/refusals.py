@@ -57,6 +57,15 @@ def find(error: BaseException) -> Refusal | None:
     return next(filter(None, map(_read, _chain(error))), None)
 
 
+def messages(error: BaseException) -> Iterator[str]:
+    """Those of `error` and of the exceptions that led to it."""
+    return map(_message, _chain(error))
+
+
+def _message(error: BaseException) -> str:
+    return " ".join(map(text_of, _field(error, "args")))
+
+
 def _field(error: BaseException, name: str) -> Any:
     return vars(BaseException)[name].__get__(error)
 
@@ -79,7 +88,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 def _read(error: BaseException) -> Refusal | None:
     kind, fields = type(error), instance_dict(error)
-    text = " ".join(map(text_of, _field(error, "args")))
+    text = _message(error)
     package = module_name(kind).partition(".")[0]
     if _TRACEBACK_OF_ANOTHER_PROCESS in text:
         return None

@@ -74,3 +74,24 @@ def test_jaxs_variables_are_set_unless_the_user_has(managed, pool, env, expected
 def test_an_unknown_jax_keeps_its_own_allocator(managed):
     program = "import jax; assert 'XLA_PYTHON_CLIENT_ALLOCATOR' not in os.environ"
     assert "JAX is only counted" in managed(program, {"STANDIN_VERSION": "0.3.1"}).stderr
+
+
+@pytest.mark.parametrize(
+    ("pool", "env", "advised"),
+    [("all", {}, True), ("all", {"PYTORCH_CUDA_ALLOC_CONF": ASYNC}, False), ("auto", {}, False)],
+)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cudaMallocAsync does not yet support getCheckpointState.",
+        "Calling snapshot with backend:cudaMallocAsync is not meaningful.",
+    ],
+)
+def test_what_the_backend_that_we_chose_lacks_names_the_way_out(python, pool, env, advised, text):
+    program = f"""
+        import torch
+        try: raise RuntimeError({text!r})
+        except RuntimeError: raise LookupError("compiling failed") from None
+    """
+    outcome = python.under_run(program, env, pool=pool, status=1)
+    assert outcome.stderr.count("--pool auto") == advised, outcome.stderr
