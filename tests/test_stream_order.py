@@ -55,7 +55,7 @@ def test_a_legacy_free_follows_work_on_a_threads_own_stream(card):
     card.play("default_streams", "reuse_on_another_threads_stream", keep=FOR_EVER).passed_quietly()
 
 
-@pytest.mark.parametrize("how", ["synchronize", "query"])
+@pytest.mark.parametrize("how", ["synchronize", "query", "crowd"])
 def test_a_blocking_streams_free_follows_work_on_the_legacy_stream(card, how):
     scenario = "reuse_after_a_blocking_stream_drains"
     card.play("default_streams", scenario, how, keep=FOR_EVER).passed_quietly()

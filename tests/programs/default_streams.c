@@ -29,6 +29,9 @@ static void reuse_after_a_blocking_stream_drains(void) {
   launch_copy(copy, NULL);
   CHECK(cuMemFreeAsync(copy.source, blocking));
   CUdeviceptr next = alloc(BYTES, blocking);
+  /* So many streams have the pool look for lanes that it can forget. */
+  if (given("crowd"))
+    for (int i = 0; i < 80; i++) alloc(KiB, new_stream());
   release_soon();
   if (given("query")) EVENTUALLY(cuStreamQuery(blocking), ==, CUDA_SUCCESS);
   else CHECK(cuStreamSynchronize(blocking));

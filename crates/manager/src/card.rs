@@ -182,6 +182,14 @@ impl Card {
 
     /// The pass keeps the lanes' contexts alive while their events are destroyed.
     pub fn sweep_lanes(&self, _pass: &crate::gate::Pass<'_>) {
+        let crowd: Vec<_> = {
+            let lanes = &self.state.lock().lanes;
+            let all = lanes.all().filter(|_| lanes.is_crowded());
+            all.filter(|lane| !lane.route().lazy).cloned().collect()
+        };
+        for lane in crowd {
+            lane.has_caught_up();
+        }
         let swept = {
             let state = &mut *self.state.lock();
             state.lanes.sweep(&mut state.pool)

@@ -29,6 +29,8 @@ pub(crate) struct Lane {
     at_home: bool,
     loose: bool,
     lazy: AtomicBool,
+    /// A free has been recorded that the stream is not known to have got past.
+    behind: AtomicBool,
     fence: Mutex<Fence>,
 }
 
@@ -52,6 +54,7 @@ impl Lane {
             at_home,
             loose: false,
             lazy: AtomicBool::new(stream.is_some()),
+            behind: AtomicBool::new(false),
             fence,
         }
     }
@@ -69,6 +72,7 @@ impl Lane {
             at_home: true,
             loose: true,
             lazy: AtomicBool::new(false),
+            behind: AtomicBool::new(false),
             fence,
         }
     }
@@ -89,18 +93,26 @@ impl Lane {
     pub fn cover(&self, stream: Stream) -> Result<(), Error> {
         let fence = self.fence.lock();
         match (&fence.event, fence.stream) {
-            (Some(event), None) => Ok(event.record(stream)?),
+            (Some(event), None) => {
+                self.behind.store(true, Ordering::Relaxed);
+                Ok(event.record(stream)?)
+            }
             _ => Ok(()),
         }
     }
 
     /// Whether the stream has got past the last recorded free.
     pub fn has_caught_up(&self) -> bool {
-        self.fence
-            .lock()
-            .event
-            .as_ref()
-            .is_none_or(|event| event.is_done() != Ok(false))
+        let fence = self.fence.lock();
+        let behind = (fence.event.as_ref()).is_some_and(|event| event.is_done() == Ok(false));
+        self.behind.store(behind, Ordering::Relaxed);
+        !behind
+    }
+
+    /// Whether nothing is lost if the lane is made anew at its stream's next call. A free is a barrier
+    /// until it has run, even once its block has been reused.
+    pub fn is_dispensable(&self) -> bool {
+        !self.lazy.load(Ordering::Relaxed) && !self.behind.load(Ordering::Relaxed)
     }
 
     /// Takes a mark and makes the event cover it.

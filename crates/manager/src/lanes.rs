@@ -162,7 +162,7 @@ impl Lanes {
         if self.is_crowded() {
             swept.extend(
                 self.open
-                    .extract_if(|_, lane| !lane.route().lazy && remove(lane))
+                    .extract_if(|_, lane| lane.is_dispensable() && remove(lane))
                     .map(|(_, lane)| lane),
             );
             self.hints = [None; SLOTS];
