@@ -144,22 +144,26 @@ impl FreeRanges {
 
     fn walk_for_best(&self, bytes: u64, lane: Option<LaneId>) -> Option<Span> {
         let (mut best, mut run) = (None::<Span>, Span::new(0, 0));
-        let mut consider = |run: Span| {
+        // No later run can beat one that fits exactly.
+        let mut is_exact = |run: Span| {
             if run.bytes >= bytes && best.is_none_or(|best| run.bytes < best.bytes) {
                 best = Some(run);
             }
+            run.bytes == bytes
         };
-        let usable = self
+        let found = self
             .from(self.layout.large_start)
-            .filter(|(_, owner)| owner.admits(lane));
-        usable.for_each(|(range, _)| {
-            if range.offset == run.end() {
-                run.bytes += range.bytes;
-            } else {
-                consider(std::mem::replace(&mut run, range));
-            }
-        });
-        consider(run);
+            .filter(|(_, owner)| owner.admits(lane))
+            .any(|(range, _)| {
+                if range.offset == run.end() {
+                    run.bytes += range.bytes;
+                    return false;
+                }
+                is_exact(std::mem::replace(&mut run, range))
+            });
+        if !found {
+            is_exact(run);
+        }
         best
     }
 
