@@ -108,7 +108,7 @@ def play(request, simulated, env, python, tmp_path):
     return play
 
 
-@pytest.mark.parametrize("scenario", ["shapes", "cells"])
+@pytest.mark.parametrize("scenario", ["shapes", "cells", "detours"])
 def test_lines(play, scenario):
     play(scenario)
 

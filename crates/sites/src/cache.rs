@@ -32,10 +32,8 @@ pub fn in_pytorchs_cache(bytes: u64) -> SiteId {
         learning = memory.usual.seen < ENOUGH_ALIKE;
         if learning || may_be_work_space(bytes) {
             None
-        } else if memory.whole || memory.pace.affords(bytes) {
-            memory.python.site(memory.usual.site, memory.whole)
         } else {
-            Some(memory.usual.site)
+            memory.with_lines(memory.usual.site, bytes)
         }
     });
     quick.unwrap_or_else(|| {

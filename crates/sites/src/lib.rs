@@ -72,8 +72,8 @@ unsafe extern "C" fn find(start: usize, bytes: u64) -> SiteId {
     thread::with(|memory| {
         // SAFETY: the caller's promise.
         let found = unsafe { memory.native.find(start, memory.whole) }?;
-        if found.may_be_python && (memory.whole || memory.pace.affords(bytes)) {
-            memory.python.site(found.site, memory.whole)
+        if found.may_be_python {
+            memory.with_lines(found.site, bytes)
         } else {
             Some(found.site)
         }

@@ -5,8 +5,6 @@ use std::time::{Duration, Instant};
 
 /// Blocks of this size or more always get their line.
 const LARGE_BYTES: u64 = 1 << 20;
-/// So do scalars: the first gradient of a backward pass is one, and names the whole pass.
-const SCALAR_BYTES: u64 = 512;
 /// Enough for a model's parameters, or a data set's pieces, all at once.
 const BURST: u32 = 20_000;
 const INTERVAL: Duration = Duration::from_micros(500);
@@ -31,7 +29,7 @@ impl Pace {
 
     #[inline]
     pub fn affords(&mut self, bytes: u64) -> bool {
-        if !(SCALAR_BYTES + 1..LARGE_BYTES).contains(&bytes) {
+        if bytes >= LARGE_BYTES {
             return true;
         }
         if self.credit == 0 {
@@ -69,7 +67,7 @@ mod tests {
         pace.credited_at = later;
         assert!((0..BURST).all(|_| pace.affords(4096)));
         assert!(!pace.affords(4096));
-        assert!(pace.affords(SCALAR_BYTES) && pace.affords(LARGE_BYTES));
+        assert!(pace.affords(LARGE_BYTES));
 
         pace.earn(later + 100 * INTERVAL);
         assert_eq!((0..1000).filter(|_| pace.affords(4096)).count(), 100);

@@ -9,15 +9,33 @@ use std::sync::atomic::Ordering;
 
 use crate::cache::Usual;
 use crate::pace::Pace;
-use crate::{WHOLE_STACKS, native, python};
+use crate::{SiteId, WHOLE_STACKS, native, python};
 
 pub struct Memory {
     /// Whether these are whole stacks.
     pub whole: bool,
     pub native: native::Paths,
-    pub pace: Pace,
+    pace: Pace,
     pub usual: Usual,
     pub python: python::Stacks,
+}
+
+/// PyTorch rounds a block up to this.
+const SCALAR_BYTES: u64 = 512;
+
+impl Memory {
+    /// `native`, with its Python lines if a block of `bytes` is to have them.
+    #[inline]
+    pub fn with_lines(&mut self, native: SiteId, bytes: u64) -> Option<SiteId> {
+        // The first gradient of a backward pass is a scalar, and names the whole pass.
+        let begins_pass =
+            |python: &mut python::Stacks| bytes <= SCALAR_BYTES && python.begins_backward();
+        if self.whole || self.pace.affords(bytes) || begins_pass(&mut self.python) {
+            self.python.site(native, self.whole)
+        } else {
+            Some(native)
+        }
+    }
 }
 
 /// Stands in the slot while its memory is in use, and for good after a panic.

@@ -6,6 +6,7 @@ Given the command, it then prints its own account too.
 """
 
 import asyncio
+import ctypes
 import json
 import os
 import subprocess
@@ -20,12 +21,12 @@ MIB = 1 << 20
 expected = []
 
 
-def own(mib, library="program"):
+def own(count, library="program", unit=MIB):
     """Notes that the caller's line is about to keep this much."""
     frame = sys._getframe(1)
     name = frame.f_code.co_filename.rpartition("/")[2]
-    expected.append((library, f"{name}:{frame.f_lineno}", mib * MIB))
-    return mib * MIB
+    expected.append((library, f"{name}:{frame.f_lineno}", count * unit))
+    return count * unit
 
 
 def shapes():
@@ -66,6 +67,17 @@ def cells():
         exec(compile(source, f"<cell {number % 4}>", "exec"))
 
 
+def detours():
+    """One line reaches the framework through installed code, and then through a callback too."""
+    for _ in range(3):
+        for call in numba.cuda.device_array, lambda _: numba.cuda.device_array(own(4, "Numba")):
+            trainer.descend(3, call, own(2, "Numba") if call is numba.cuda.device_array else 0)
+    # Functions that come and go, under the same installed frames and the same line.
+    for number in range(60):
+        source = "\n" * (1 + number % 3) + "lambda _: numba.cuda.device_array(own(2, 'Numba'))"
+        trainer.descend(3, eval(compile(source, f"<callback {number % 4}>", "eval")), 0)
+
+
 def backward():
     import torch
 
@@ -76,6 +88,12 @@ def backward():
     # With a gradient given, nothing tells of the line, and the last one must not stand in for it.
     torch.autograd.backward(14 * MIB, gradient=True)
     expected.append(("PyTorch", None, 14 * MIB))
+    # Small blocks use up their ration of lines, and the first gradient is still looked at.
+    block = ctypes.c_uint64()
+    for _ in range(21_000):
+        assert binding.driver.cuMemAllocAsync(ctypes.byref(block), ctypes.c_size_t(4096), None) == 0
+        assert binding.driver.cuMemFreeAsync(block, None) == 0
+    torch.autograd.backward(own(1, "PyTorch", unit=1024))
 
 
 binding.enter()

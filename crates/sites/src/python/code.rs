@@ -11,6 +11,12 @@ use super::{Line, Origin, lines};
 
 const MOST_CODES: usize = 8192;
 const RECENT_BITS: u32 = 10;
+const FILTER_BITS: u32 = 9;
+
+#[inline]
+fn slot(code: usize, bits: u32) -> usize {
+    code.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - bits)
+}
 
 /// All that a walk needs to know of a code object.
 #[derive(Clone, Copy, Default)]
@@ -83,6 +89,8 @@ pub struct Codes {
     all: Vec<Code>,
     by_address: FxHashMap<usize, Known>,
     recent: Box<[Known; 1 << RECENT_BITS]>,
+    /// A bit for the address of each code that may well be freed: the user's, and any module's own.
+    passing: [u64; (1 << FILTER_BITS) / 64],
 }
 
 impl Codes {
@@ -93,6 +101,7 @@ impl Codes {
             by_address: FxHashMap::default(),
             // Built on the heap, since a fiber's stack may be tiny.
             recent: recent.ok().expect("the length is right"),
+            passing: Default::default(),
         }
     }
 
@@ -100,9 +109,16 @@ impl Codes {
         self.all.len() >= MOST_CODES
     }
 
+    /// Whether code that comes and goes has been met at this address, or at one like it.
+    #[inline]
+    pub fn may_be_passing(&self, code: usize) -> bool {
+        let bit = slot(code, FILTER_BITS);
+        self.passing[bit / 64] >> (bit % 64) & 1 != 0
+    }
+
     #[inline]
     pub fn of(&mut self, frame: Frame) -> Known {
-        let slot = frame.code.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - RECENT_BITS);
+        let slot = slot(frame.code, RECENT_BITS);
         if self.recent[slot].stamp != frame.stamp() {
             let known = self.look_up(frame);
             if known.is_sure {
@@ -123,11 +139,16 @@ impl Codes {
             return known;
         }
         let code = Code::new(frame);
+        let is_installed = code.first_line > 1 && code.origin != Origin::User;
+        if !is_installed {
+            let bit = slot(frame.code, FILTER_BITS);
+            self.passing[bit / 64] |= 1 << (bit % 64);
+        }
         let known = Known {
             stamp: frame.stamp(),
             index: self.all.len() as u32,
             weight: code.origin.rank() + u8::from(code.origin != Origin::Conduit),
-            is_sure: frame.has_version() || (code.first_line > 1 && code.origin != Origin::User),
+            is_sure: frame.has_version() || is_installed,
         };
         self.all.push(code);
         self.by_address.insert(frame.code, known);

@@ -98,7 +98,7 @@ impl Interpreter {
 
     /// Shows the calling thread's frames to `visit`, innermost first, until it answers false.
     #[inline]
-    pub fn frames(&self, mut visit: impl FnMut(Frame) -> bool) {
+    pub fn frames(&self, mut visit: impl FnMut(Entry) -> bool) {
         let layout = &self.layout;
         // SAFETY: a thread's state and frames are its own to change, until finalisation frees them.
         unsafe {
@@ -115,20 +115,13 @@ impl Interpreter {
             let current = follow((self.this_thread)(), layout.current);
             let mut frame = layout.in_cframe.map_or(current, |at| follow(current, at));
             while frame != 0 {
-                if layout
-                    .owner
-                    .is_none_or(|at| field::<u8>(frame, at) < OWNED_BY_C)
-                {
-                    let code = field::<usize>(frame, layout.code) & !TAG_BITS;
-                    if follow(code, TYPE) == self.code_type
-                        && !visit(Frame {
-                            layout,
-                            frame,
-                            code,
-                        })
-                    {
-                        return;
-                    }
+                let code = field::<usize>(frame, layout.code) & !TAG_BITS;
+                if !visit(Entry {
+                    python: self,
+                    frame,
+                    code,
+                }) {
+                    return;
                 }
                 frame = field(frame, layout.previous);
             }
@@ -136,7 +129,42 @@ impl Interpreter {
     }
 }
 
-/// A frame of the calling thread's, which must not be kept past the call.
+/// A link in the calling thread's chain of frames, which must not be kept past the call.
+#[derive(Clone, Copy)]
+pub struct Entry<'a> {
+    python: &'a Interpreter,
+    frame: usize,
+    /// The address of its code object, or of whatever stands in for one.
+    pub code: usize,
+}
+
+impl<'a> Entry<'a> {
+    /// `None` for one that only marks where C has entered the interpreter. It reads the code object.
+    #[inline]
+    pub fn frame(self) -> Option<Frame<'a>> {
+        let (layout, frame, code) = (&self.python.layout, self.frame, self.code);
+        // SAFETY: the frame is alive, and if Python code owns it, so is the object that it runs.
+        let runs_code = unsafe {
+            (layout.owner).is_none_or(|at| field::<u8>(frame, at) < OWNED_BY_C)
+                && code != 0
+                && field::<usize>(code, TYPE) == self.python.code_type
+        };
+        runs_code.then_some(Frame {
+            layout,
+            frame,
+            code,
+        })
+    }
+
+    /// Differs for each instruction of one code object.
+    #[inline]
+    pub fn position(self) -> u32 {
+        // SAFETY: the frame is alive, and the field is a count, or a pointer with its low half first.
+        unsafe { field(self.frame, self.python.layout.instruction) }
+    }
+}
+
+/// An [`Entry`] that runs a code object.
 #[derive(Clone, Copy)]
 pub struct Frame<'a> {
     layout: &'a Layout,

@@ -3,13 +3,14 @@
 
 mod code;
 mod ending;
+mod glance;
 mod interpreter;
 mod layout;
 mod lines;
 mod origin;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
@@ -17,7 +18,8 @@ use rustc_hash::FxHashMap;
 use crate::SiteId;
 use crate::registry::{self, Stack, UNKNOWN};
 use code::Codes;
-use ending::Readers;
+use ending::{Readers, Reading};
+use glance::Glance;
 use interpreter::Interpreter;
 pub use interpreter::{adopt, is_loaded, search};
 pub use origin::Origin;
@@ -25,10 +27,14 @@ pub use origin::Origin;
 const MOST_FRAMES: usize = 1024;
 const MOST_LINES: usize = 128;
 const MOST_STACKS: usize = 16_384;
+const USERS_WEIGHT: u8 = Origin::User.rank() + 1;
 
 /// The site of the `backward()` under way, or [`UNKNOWN`]. PyTorch runs it on threads of its own, and
 /// another thread's frames cannot be read safely. But the caller first allocates the initial gradient.
 static BACKWARD: AtomicU32 = AtomicU32::new(UNKNOWN);
+
+/// Whether one of those threads has allocated.
+static EVER_BACKWARD: AtomicBool = AtomicBool::new(false);
 
 /// All but the main thread, which as a rule is the one that finalises, and is spared the counting.
 static READERS: Readers = Readers::new();
@@ -55,21 +61,18 @@ pub fn own_line(lines: &[Arc<Line>]) -> Option<usize> {
     (lines.iter()).position(|line| best > 0 && line.origin.rank() == best)
 }
 
-/// An instruction of one of a thread's [`Codes`], or a pair of sites, in one word that is quick to hash.
-fn pack(high: u32, low: u32) -> u64 {
-    u64::from(high) << 32 | u64::from(low)
-}
-
-fn unpack(word: u64) -> (u32, u32) {
-    ((word >> 32) as u32, word as u32)
+#[derive(Clone, Copy)]
+struct Seen {
+    site: SiteId,
+    /// Whether the innermost frame is where PyTorch starts a backward pass.
+    in_backward: bool,
 }
 
 /// One thread's Python stacks.
 pub struct Stacks {
     codes: Codes,
-    /// The key is the native site with the backward pass that is being served, and then instructions.
-    sites: FxHashMap<Box<[u64]>, SiteId>,
-    key: Vec<u64>,
+    /// By a glance's hash, the native site and the backward pass that is being served.
+    seen: FxHashMap<(u64, SiteId, SiteId), Seen>,
     is_main: bool,
     serves_backward: bool,
     /// What this thread has put in [`BACKWARD`].
@@ -81,77 +84,105 @@ impl Stacks {
         let mut name = [0u8; 16];
         // SAFETY: a thread's name has at most 16 bytes.
         unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
+        let serves_backward = name.starts_with(b"pt_autograd");
+        EVER_BACKWARD.fetch_or(serves_backward, Ordering::Relaxed);
         Self {
             codes: Codes::new(),
-            sites: FxHashMap::default(),
-            key: Vec::new(),
+            seen: FxHashMap::default(),
             // SAFETY: neither call takes an argument.
             is_main: unsafe { libc::syscall(libc::SYS_gettid) == libc::getpid().into() },
-            serves_backward: name.starts_with(b"pt_autograd"),
+            serves_backward,
             announced: UNKNOWN,
         }
+    }
+
+    /// The interpreter, and what keeps it from freeing this thread's frames meanwhile.
+    #[inline]
+    fn enter(&self) -> Option<(&'static Interpreter, Option<Reading<'static>>)> {
+        let python = Interpreter::get()?;
+        let reading = if self.is_main {
+            None
+        } else {
+            Some(READERS.enter()?)
+        };
+        Some((python, reading))
     }
 
     /// `native`, with the Python lines that have led to it.
     #[inline(never)]
     pub fn site(&mut self, native: SiteId, whole: bool) -> Option<SiteId> {
-        let Some(python) = Interpreter::get() else {
+        let Some((python, _reading)) = self.enter() else {
             return Some(native);
         };
-        if self.codes.is_full() || self.sites.len() >= MOST_STACKS {
-            self.codes = Codes::new();
-            self.sites.clear();
+        let key = self.key(python, native, whole);
+        let seen = match self.seen.get(&key) {
+            Some(&seen) => seen,
+            None => self.learn(python, native, whole)?,
+        };
+        self.announce(seen);
+        Some(seen.site)
+    }
+
+    /// Whether this thread is starting a backward pass, and not the process's first.
+    #[inline]
+    pub fn begins_backward(&mut self) -> bool {
+        let mut innermost = None;
+        if EVER_BACKWARD.load(Ordering::Relaxed)
+            && !self.serves_backward
+            && let Some((python, _reading)) = self.enter()
+        {
+            python.frames(|entry| {
+                innermost = entry.frame().map(|frame| self.codes.of(frame).index);
+                innermost.is_none()
+            });
         }
-        let has_users_line = self.read(python, whole);
-        let backward = if self.serves_backward && (whole || !has_users_line) {
+        innermost.is_some_and(|index| self.codes[index].origin == Origin::Backward)
+    }
+
+    #[inline]
+    fn key(&mut self, python: &Interpreter, native: SiteId, whole: bool) -> (u64, SiteId, SiteId) {
+        let glance = Glance::take(python, &mut self.codes, if whole { MOST_LINES } else { 0 });
+        let backward = if self.serves_backward && (whole || !glance.has_users_line) {
             BACKWARD.load(Ordering::Relaxed)
         } else {
             UNKNOWN
         };
-        self.key[0] = pack(native, backward);
-        let site = match self.sites.get(&self.key[..]) {
-            Some(&site) => site,
-            None => self.learn(whole)?,
-        };
-        self.announce(site);
-        Some(site)
+        (glance.hash, native, backward)
     }
 
-    /// Fills in the key's instructions: all, or only the innermost and those that are more the user's
-    /// than any before. Says whether one is the user's.
-    fn read(&mut self, python: &Interpreter, whole: bool) -> bool {
-        self.key.clear();
-        self.key.push(0);
-        let reading = (!self.is_main).then(|| READERS.enter());
-        if let Some(None) = reading {
-            return false;
-        }
-        let (users, room) = (Origin::User.rank() + 1, if whole { MOST_LINES } else { 0 });
-        let (mut best, mut frames) = (0, 0);
-        python.frames(|frame| {
-            let code = self.codes.of(frame);
-            if code.weight > best || frames < room {
-                self.key.push(pack(code.index, frame.instruction()));
-                best = best.max(code.weight);
+    /// The lines of all frames, or only of the innermost and those that are more the user's than any before.
+    fn read(&mut self, python: &Interpreter, whole: bool) -> Vec<Arc<Line>> {
+        let room = if whole { MOST_LINES } else { 0 };
+        let (mut lines, mut best, mut frames) = (Vec::new(), 0, 0);
+        python.frames(|entry| {
+            if let Some(frame) = entry.frame() {
+                let code = self.codes.of(frame);
+                if code.weight > best || frames < room {
+                    lines.push(Arc::new(self.codes[code.index].line(frame.instruction())));
+                    best = best.max(code.weight);
+                }
+                frames += 1;
             }
-            frames += 1;
-            frames < room || (best < users && frames < MOST_FRAMES)
+            frames < room || (best < USERS_WEIGHT && frames < MOST_FRAMES)
         });
-        best == users
+        lines
     }
 
     #[cold]
-    fn learn(&mut self, whole: bool) -> Option<SiteId> {
-        let (native, backward) = unpack(self.key[0]);
+    fn learn(&mut self, python: &Interpreter, native: SiteId, whole: bool) -> Option<Seen> {
+        if self.codes.is_full() || self.seen.len() >= MOST_STACKS {
+            self.codes = Codes::new();
+            self.seen.clear();
+        }
         let mut stack = Stack::clone(&registry::stack(native));
-        let places = self.key[1..].iter().map(|&word| unpack(word));
-        stack.lines = places
-            .map(|(index, instruction)| Arc::new(self.codes[index].line(instruction)))
-            .collect();
+        stack.lines = self.read(python, whole);
+        // Only now are all these codes known, and so is the key that the next glance will give.
+        let key = self.key(python, native, whole);
+        let in_backward = (stack.lines.first()).is_some_and(|line| line.origin == Origin::Backward);
         if stack.library.is_none() {
             stack.library = stack.lines.iter().find_map(|line| line.origin.library());
         }
-        let callers = registry::stack(backward);
+        let callers = registry::stack(key.2);
         let callers = callers.lines.iter();
         (stack.lines).extend(
             callers
@@ -163,16 +194,16 @@ impl Stacks {
             stack.lines = Vec::from_iter(own.map(|own| stack.lines[own].clone()));
         }
         let site = registry::intern(stack)?;
-        self.sites.insert(self.key[..].into(), site);
-        Some(site)
+        let seen = Seen { site, in_backward };
+        self.seen.insert(key, seen);
+        Some(seen)
     }
 
     /// Tells PyTorch's threads of a backward pass, until this thread allocates for anything else.
-    fn announce(&mut self, site: SiteId) {
-        let innermost = self.key.get(1).map(|&word| &self.codes[unpack(word).0]);
-        if innermost.is_some_and(|code| code.origin == Origin::Backward) && !self.serves_backward {
-            self.announced = site;
-            BACKWARD.store(site, Ordering::Relaxed);
+    fn announce(&mut self, seen: Seen) {
+        if seen.in_backward && !self.serves_backward {
+            self.announced = seen.site;
+            BACKWARD.store(seen.site, Ordering::Relaxed);
         } else if self.announced != UNKNOWN {
             let over = std::mem::replace(&mut self.announced, UNKNOWN);
             _ = BACKWARD.compare_exchange(over, UNKNOWN, Ordering::Relaxed, Ordering::Relaxed);

@@ -98,7 +98,7 @@ impl Origin {
     }
 
     /// How much a line here is the user's own. At 0 it never is.
-    pub fn rank(&self) -> u8 {
+    pub const fn rank(&self) -> u8 {
         match self {
             Self::User => 3,
             Self::Package(_) => 2,
