@@ -56,5 +56,7 @@ pub use ladder::{LADDER_PATIENCE, Rungs};
 pub use loose::Loose;
 pub use moments::{Cause, Moments};
 pub use options::{Options, Sight};
+#[cfg(not(test))]
+pub use spin::SpinLock;
 pub use stats::{Peak, Stats};
 pub use trim::TRIM_PATIENCE;

@@ -8,9 +8,10 @@ use std::{hint, thread};
 
 use parking_lot::lock_api::{self, GuardNoSend, RawMutex};
 
-pub(crate) type SpinLock<T> = lock_api::Mutex<RawSpinLock, T>;
+/// A lock for what takes some tens of nanoseconds.
+pub type SpinLock<T> = lock_api::Mutex<RawSpinLock, T>;
 
-pub(crate) struct RawSpinLock(AtomicBool);
+pub struct RawSpinLock(AtomicBool);
 
 impl RawSpinLock {
     #[cold]

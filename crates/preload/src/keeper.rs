@@ -21,6 +21,10 @@ const START_PATIENCE: Duration = Duration::from_secs(1);
 /// Enough for a search of the heap, which bounds itself.
 const EXPLAIN_PATIENCE: Duration = Duration::from_secs(4);
 
+/// A tick takes the GIL from a program at work, to learn only that it is not quiet. So of the ticks
+/// that follow newly queued work, one in so many runs, for the caches that must go even then.
+const BUSY_TICKS: u32 = 4;
+
 struct Desk {
     keeper: Option<Keeper>,
     has_context: bool,
@@ -56,14 +60,29 @@ static DESK: Mutex<Desk> = Mutex::new(Desk {
 static CHANGED: Condvar = Condvar::new();
 static EVER_SET: AtomicBool = AtomicBool::new(false);
 static ALLOCATING: AtomicUsize = AtomicUsize::new(0);
+static WORKED: AtomicBool = AtomicBool::new(false);
+
+/// The program has queued work on a stream.
+#[inline]
+pub fn note_work() {
+    // Reading first leaves the line shared among threads that launch at once.
+    if !WORKED.load(Ordering::Relaxed) {
+        WORKED.store(true, Ordering::Relaxed);
+    }
+}
 
 /// Keeps ticks away while the driver allocates or frees. A tick reads PyTorch's figures under its lock, and
 /// would be stuck there, holding the GIL, while that call waits for the GPU or the keeper.
 pub fn without_ticks<T>(call: impl FnOnce() -> T) -> T {
+    struct Allocating;
+    impl Drop for Allocating {
+        fn drop(&mut self) {
+            ALLOCATING.fetch_sub(1, Ordering::SeqCst);
+        }
+    }
     ALLOCATING.fetch_add(1, Ordering::SeqCst);
-    let result = call();
-    ALLOCATING.fetch_sub(1, Ordering::SeqCst);
-    result
+    let _allocating = Allocating;
+    call()
 }
 
 impl Desk {
@@ -138,6 +157,7 @@ fn serve() {
     let relaxed = state::built().map(|state| state.engine.driver().relax());
     let mut desk = DESK.lock();
     desk.thread = Some(thread::current().id());
+    let mut busy_ticks = 0;
     while process::is_running() {
         CHANGED.wait_while_for(
             &mut desk,
@@ -151,6 +171,12 @@ fn serve() {
             (false, 0) => TICK,
         };
         desk.taken = desk.asked;
+        if reason == TICK && WORKED.swap(false, Ordering::Relaxed) {
+            busy_ticks = (busy_ticks + 1) % BUSY_TICKS;
+            if busy_ticks != 0 {
+                continue;
+            }
+        }
 
         if let Some(keeper) = desk
             .keeper

@@ -11,7 +11,7 @@ use ebbtide_manager::{Engine, process};
 use parking_lot::{Mutex, RwLock};
 
 use crate::hooks::Call;
-use crate::{keeper, neighbours, recorder, room};
+use crate::{keeper, moments, neighbours, recorder, room};
 
 #[derive(Default)]
 pub struct Lifecycle {
@@ -54,20 +54,22 @@ pub fn create_stream(call: &Call<impl Fn() -> CUresult>, flags: c_uint) -> CUres
 
 /// Forwards a call that queues work. A per-thread stream is a blocking one that nobody creates, so
 /// this is where we first see it.
-#[inline]
+#[inline(always)]
 pub fn queue(call: &Call<impl Fn() -> CUresult>, stream: Stream) -> CUresult {
-    thread_local!(static NOTED: Cell<Option<(Context, u64)>> = const { Cell::new(None) });
-    let engine = &call.state.engine;
     if stream == Stream::PER_THREAD && process::is_running() {
-        let current = engine
-            .driver()
-            .current_context()
-            .map(|context| (context, engine.contexts_ended()));
-        if let Some((context, _)) = current.filter(|_| NOTED.replace(current) != current) {
-            engine.note_blocking_stream(context);
-        }
+        note_per_thread_stream(&call.state.engine);
     }
+    keeper::note_work();
     room::unseen(call)
+}
+
+fn note_per_thread_stream(engine: &Engine) {
+    thread_local!(static NOTED: Cell<Option<(Context, u64)>> = const { Cell::new(None) });
+    let context = engine.driver().current_context();
+    let current = context.map(|context| (context, engine.contexts_ended()));
+    if let Some((context, _)) = current.filter(|_| NOTED.replace(current) != current) {
+        engine.note_blocking_stream(context);
+    }
 }
 
 pub fn query_stream(call: &Call<impl Fn() -> CUresult>, stream: Stream) -> CUresult {
@@ -122,9 +124,9 @@ pub unsafe fn create_context(
             .weigh_context(device as usize, || call.forward());
         if result == sys::CUDA_SUCCESS && process::is_running() {
             // SAFETY: the driver has just put a context there.
-            call.state
-                .engine
-                .note_context(unsafe { Context::from_raw(*out) });
+            let context = unsafe { Context::from_raw(*out) };
+            call.state.engine.note_context(context);
+            moments::note_context(context);
         }
         result
     };

@@ -2,11 +2,13 @@
 //! call that programs repeat is weighed only the first time for each kernel, module or graph.
 
 use std::hash::BuildHasher;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use ebbtide_cuda::Context;
 use ebbtide_cuda::sys::CUresult;
-use ebbtide_manager::{Cause, process};
+use ebbtide_manager::{Cause, Engine, process};
+use foldhash::quality::FixedState;
 use parking_lot::Mutex;
 
 use crate::hooks::Call;
@@ -21,6 +23,18 @@ const LEAST_EPOCH: Duration = Duration::from_secs(5);
 static SEEN: [AtomicU64; SLOTS] = [const { AtomicU64::new(0) }; SLOTS];
 /// Counts unloads, after which a kernel's handle may be another's.
 static EPOCH: AtomicU64 = AtomicU64::new(0);
+/// The latest of those, in few enough lines to stay in the processor's cache while a framework works.
+static LATEST: [AtomicU32; 256] = [const { AtomicU32::new(0) }; 256];
+/// Until a process has a second context, the driver need not be asked which is current.
+static SEVERAL_CONTEXTS: AtomicBool = AtomicBool::new(false);
+
+pub fn note_context(context: Context) {
+    static LAST: AtomicUsize = AtomicUsize::new(0);
+    let handle = context.as_raw() as usize;
+    if ![0, handle].contains(&LAST.swap(handle, Ordering::Relaxed)) {
+        SEVERAL_CONTEXTS.store(true, Ordering::Relaxed);
+    }
+}
 
 /// Weighs a call that may need memory.
 pub fn each(call: &Call<impl Fn() -> CUresult>, cause: Cause) -> CUresult {
@@ -45,33 +59,42 @@ pub fn unload(call: &Call<impl Fn() -> CUresult>) -> CUresult {
 }
 
 /// Weighs a question about a kernel or a module, the first of which may load it.
-#[inline]
+#[inline(always)]
 pub fn lookup(call: &Call<impl Fn() -> CUresult>, handle: *mut std::ffi::c_void) -> CUresult {
     first(call, Cause::Modules, handle, room::unseen)
 }
 
 /// Runs `forward`, and weighs it if `subject` is new to the current context.
-#[inline]
+#[inline(always)]
 pub fn first<F: Fn() -> CUresult>(
     call: &Call<F>,
     cause: Cause,
     subject: impl std::hash::Hash,
-    forward: impl FnOnce(&Call<F>) -> CUresult,
+    forward: impl Fn(&Call<F>) -> CUresult,
 ) -> CUresult {
     let engine = &call.state.engine;
-    if process::is_running() {
-        let context = (engine.driver().current_context(), engine.contexts_ended());
-        let hash =
-            foldhash::quality::FixedState::default().hash_one((cause as u8, subject, context));
-        if is_new(hash) {
-            return engine.weigh(cause, || forward(call));
-        }
+    let several = SEVERAL_CONTEXTS.load(Ordering::Relaxed) && process::is_running();
+    let context = several.then(|| engine.driver().current_context());
+    let age = engine.contexts_ended() + EPOCH.load(Ordering::Relaxed);
+    let hash = FixedState::default().hash_one((cause as u8, subject, context, age));
+    let (latest, mark) = (&LATEST[hash as usize % LATEST.len()], (hash >> 32) as u32);
+    if latest.load(Ordering::Relaxed) == mark {
+        return forward(call);
     }
-    forward(call)
+    latest.store(mark, Ordering::Relaxed);
+    weigh_if_new(engine, cause, hash, &|| forward(call))
+}
+
+#[cold]
+fn weigh_if_new(engine: &Engine, cause: Cause, hash: u64, call: &dyn Fn() -> CUresult) -> CUresult {
+    if process::is_running() && is_new(hash) {
+        engine.weigh(cause, call)
+    } else {
+        call()
+    }
 }
 
 /// A slot holds a hash in its upper bits and its epoch in the lower, so stale ones are used again.
-#[inline]
 fn is_new(hash: u64) -> bool {
     const EPOCH_BITS: u64 = 0xFF_FFFF;
     let epoch = EPOCH.load(Ordering::Relaxed) % EPOCH_BITS + 1;

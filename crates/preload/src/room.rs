@@ -31,7 +31,7 @@ impl Asked {
 }
 
 /// Forwards a call that needs `bytes`, or an unknown amount if 0, on the card that `card` names.
-#[inline]
+#[inline(always)]
 pub fn forward(
     call: &Call<impl Fn() -> CUresult>,
     bytes: u64,
@@ -61,7 +61,7 @@ fn climb(call: &Call<impl Fn() -> CUresult>, asked: Asked, card: Option<usize>) 
 }
 
 /// Forwards a call that may need some memory on the current context's card.
-#[inline]
+#[inline(always)]
 pub fn unseen(call: &Call<impl Fn() -> CUresult>) -> CUresult {
     forward(call, 0, || {
         call.state.engine.current().ok().map(|(_, card)| card)

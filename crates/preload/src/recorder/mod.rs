@@ -19,7 +19,7 @@ use ebbtide_manager::process::{self, say};
 use ebbtide_sites::SiteId;
 use parking_lot::Mutex;
 
-use self::sink::Sink;
+use self::sink::{Sample, Sink};
 use crate::journal::{self, Birth};
 use crate::state::{self, State};
 use crate::{account, last_words};
@@ -153,11 +153,12 @@ fn sample(state: &'static State) {
             let uuid = state.engine.uuid(card);
             with_sink(|sink| {
                 sink.name_card(card as u32, uuid, reading.total_bytes);
-                let context_bytes = reading.moments.total_bytes();
-                sink.sample(
-                    card as u32,
-                    (reading.held_bytes, context_bytes, reading.driver_bytes),
-                );
+                let sample = Sample {
+                    held_bytes: reading.held_bytes,
+                    context_bytes: reading.moments.total_bytes(),
+                    driver_bytes: reading.driver_bytes,
+                };
+                sink.sample(card as u32, sample);
                 Ok(())
             });
         }

@@ -1,6 +1,5 @@
 //! Turns events into records, and decides when they are written.
 
-use std::collections::HashMap;
 use std::io;
 use std::path::Path;
 use std::time::{Instant, SystemTime};
@@ -8,22 +7,30 @@ use std::time::{Instant, SystemTime};
 use ebbtide_ledger::recording::{Encoder, Record};
 use ebbtide_ledger::{Process, Site};
 use ebbtide_sites::SiteId;
+use foldhash::HashMap;
 
 use super::file::Output;
 
 const BUFFER_BYTES: usize = 64 << 10;
-/// So many events of each tick are written at once, so that a killed program loses none unless it was
-/// allocating in a hurry. Writing all so would cost a system call each.
-const PROMPT_WRITES: u32 = 32;
+/// Events are written at once, so that a killed program loses none. That costs a system call each, so
+/// with more than so many in one tick it stops, until a tick has had fewer.
+const HURRY_EVENTS: u32 = 32;
 
-/// Held, context and the driver's figure.
-pub type Sample = (u64, u64, Option<u64>);
+#[derive(Clone, Copy, PartialEq)]
+pub struct Sample {
+    pub held_bytes: u64,
+    pub context_bytes: u64,
+    pub driver_bytes: Option<u64>,
+}
 
 pub struct Sink {
     output: Output,
     encoder: Encoder,
     buffer: Vec<u8>,
     began: Instant,
+    /// Since the last tick.
+    events: u32,
+    /// How many of those are written at once.
     prompt_writes: u32,
     named_sites: Vec<bool>,
     /// Each card that has been named, and its last sample.
@@ -40,9 +47,10 @@ impl Sink {
             encoder: Encoder::new(process, run, began_unix_ns, &mut buffer),
             buffer,
             began,
-            prompt_writes: PROMPT_WRITES,
+            events: 0,
+            prompt_writes: HURRY_EVENTS,
             named_sites: Vec::new(),
-            cards: HashMap::new(),
+            cards: HashMap::default(),
         };
         sink.flush()?;
         Ok(sink)
@@ -87,7 +95,11 @@ impl Sink {
     /// The card must have been named.
     pub fn sample(&mut self, card: u32, sample: Sample) {
         if self.cards.insert(card, Some(sample)) != Some(Some(sample)) {
-            let (held_bytes, context_bytes, driver_bytes) = sample;
+            let Sample {
+                held_bytes,
+                context_bytes,
+                driver_bytes,
+            } = sample;
             let time_ns = self.now_ns();
             self.put(&Record::Sample {
                 time_ns,
@@ -105,15 +117,18 @@ impl Sink {
 
     /// Writes if that is due.
     pub fn settle(&mut self) -> io::Result<()> {
-        if self.prompt_writes > 0 || self.buffer.len() >= BUFFER_BYTES {
-            self.prompt_writes = self.prompt_writes.saturating_sub(1);
+        self.events = self.events.saturating_add(1);
+        if self.events <= self.prompt_writes || self.buffer.len() >= BUFFER_BYTES {
             self.flush()?;
         }
         Ok(())
     }
 
     pub fn tick(&mut self) -> io::Result<()> {
-        self.prompt_writes = PROMPT_WRITES;
+        let hurried = std::mem::take(&mut self.events) > HURRY_EVENTS;
+        if self.prompt_writes != u32::MAX {
+            self.prompt_writes = if hurried { 0 } else { HURRY_EVENTS };
+        }
         self.flush()
     }
 

@@ -3,17 +3,17 @@
 //! memory history, and leaves the history to the user. The name spells out the signature, so a
 //! version that changes it simply goes unheard.
 
+mod blocks;
+
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::panic::catch_unwind;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
 use ebbtide_cuda::Stream;
-use ebbtide_manager::process;
+use ebbtide_manager::{SpinLock, process};
 use ebbtide_sites::SiteId;
-use foldhash::HashMap;
-use parking_lot::Mutex;
 
+use self::blocks::{Blocks, Inner};
 use crate::journal::{self, Birth};
 use crate::state::{self, State};
 use crate::{census, resolve};
@@ -35,14 +35,7 @@ pub struct Device {
 
 type Report = unsafe extern "C-unwind" fn(u64, i64, usize, usize, Device);
 
-#[derive(Clone, Copy)]
-pub struct Inner {
-    pub card: usize,
-    pub bytes: u64,
-    pub site: SiteId,
-}
-
-static BLOCKS: LazyLock<Mutex<HashMap<u64, Inner>>> = LazyLock::new(Mutex::default);
+static BLOCKS: SpinLock<Blocks> = SpinLock::new(Blocks::new());
 static HEARD: AtomicBool = AtomicBool::new(false);
 
 /// Whether a block that no stream orders is a piece of the cache, whose contents we know.
@@ -52,9 +45,7 @@ pub fn is_segment(site: SiteId) -> bool {
 
 /// The live blocks on a card, by address.
 pub fn blocks(card: usize) -> Vec<(u64, Inner)> {
-    let blocks = BLOCKS.lock();
-    let on_card = blocks.iter().filter(|(_, block)| block.card == card);
-    on_card.map(|(&address, &block)| (address, block)).collect()
+    BLOCKS.lock().on(card as u32)
 }
 
 /// `c10::reportMemoryUsageToProfiler`. A negative size is a free.
@@ -85,17 +76,20 @@ pub unsafe extern "C-unwind" fn report(
 
 #[inline]
 fn note(state: &'static State, address: u64, bytes: i64, card: usize) {
-    if bytes <= 0 {
-        if BLOCKS.lock().remove(&address).is_some() {
-            journal::freeing(address, Stream::LEGACY);
-        }
+    if !(HEARD.load(Ordering::Relaxed) || (bytes > 0 && first_block(state, address, card))) {
         return;
     }
-    if !HEARD.load(Ordering::Relaxed) && !first_block(state, address, card) {
-        return;
+    if bytes <= 0 {
+        BLOCKS.lock().remove(address);
+        return journal::freeing(address, Stream::LEGACY);
     }
     let (bytes, site) = (bytes as u64, ebbtide_sites::in_pytorchs_cache(bytes as u64));
-    BLOCKS.lock().insert(address, Inner { card, bytes, site });
+    let block = Inner {
+        bytes,
+        site,
+        card: card as u32,
+    };
+    BLOCKS.lock().insert(address, block);
     journal::allocated(state, Birth::on(card, address, bytes, Stream::LEGACY, site));
 }
 

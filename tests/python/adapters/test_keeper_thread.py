@@ -1,4 +1,4 @@
-"""Any Python code could invalidate a capture, so the library's thread runs none during one."""
+"""When the library's thread calls the keeper. Any Python code could invalidate a capture."""
 
 
 def test_the_keeper_is_not_called_until_the_capture_ends(python):
@@ -28,4 +28,28 @@ def test_the_keeper_is_not_called_until_the_capture_ends(python):
         _native.set_keeper(None)
         """,
         keep="50ms",
+    )
+
+
+def test_a_program_that_never_stops_queueing_work_still_gets_ticks(python):
+    python.under_run(
+        """
+        import ctypes
+        import ebbtide
+        from ebbtide import _native
+
+        use_card(0)
+        ebbtide.stats()
+        block = ctypes.c_uint64(ask("cuMemAlloc_v2", ctypes.c_size_t(4096)))
+        calls = []
+        _native.set_keeper(calls.append)
+
+        def work():
+            call("cuMemsetD8Async", block, 0, ctypes.c_size_t(4096), None)
+            return len(calls) >= 2
+
+        eventually(work)
+        _native.set_keeper(None)
+        """,
+        keep="400ms",
     )
