@@ -21,7 +21,9 @@ class Workload:
     variants: tuple[str, ...]
     # For how long the variants take turns.
     seconds: float = 5
-    # How often that is done with new processes. Two of one Python program differ by some percent.
+    # Two processes of one Python program differ by a percent or so. So it is done again with new
+    # ones: `starts` times, for `teams` teams that start together and are timed one after another.
+    starts: int = 1
     teams: int = 1
     # The most that its time may be, as a multiple of stock's.
     target: float = 1.02
@@ -46,10 +48,17 @@ WORKLOADS = {
             torch_workloads.gpt2_train,
             "GPT-2 training step, varying lengths",
             (*BOTH, RECORDING, CONTROL),
-            11,
-            teams=5,
+            22,
+            starts=5,
         ),
-        Workload(torch_workloads.generate, "GPT-2 token generation", (*BOTH, CONTROL), 5, teams=5),
+        Workload(
+            torch_workloads.generate,
+            "GPT-2 token generation",
+            (*BOTH, CONTROL),
+            3,
+            starts=5,
+            teams=2,
+        ),
         Workload(torch_workloads.slow_steps, "PyTorch training, steps of seconds", BOTH, 0),
     )
 }

@@ -9,21 +9,22 @@ from .catalogue import STOCK, WORKLOADS
 from .nvml import SAMPLE_S
 
 METHOD = (
-    "Each variant has one process, on the same cores. A run is cut into slices of under 0.2 s,"
+    "A team has one process for each variant, all on the same cores, which are kept from idling."
+    " A run is cut into slices of under 0.2 s,"
     " such as one training step or one token, and the variants take turns slice by slice in a"
     " shuffled order, so that a host's changes of pace fall on all alike. The first round is not"
     " timed: the times are those of a program in its stride. Times are medians over the runs, for"
     " one step, token or allocation. The ratio is the median of the ratios of single slices."
-    " Beside it are its interval, and the ratio of all the time taken, which would show a cost"
+    " Beside it are its spread, and the ratio of all the time taken, which would show a cost"
     " that falls on few slices. The run of long steps is one slice: a long step, and the first"
     " micro-batch and update of the next, after a warm-up step and before a trim. Peak held is"
     f" NVML's figure for the process, context included, read every {SAMPLE_S * 1000:.0f} ms during"
-    " the timed runs. The GPT-2 workloads are repeated with new processes, and their ratio and"
-    " interval are those of the teams' medians."
+    " the timed runs. The GPT-2 workloads have several teams, and their spread is the range of the"
+    " teams' medians. The others' is the 95% interval of one team's median."
     " In every variant JAX uses cuBLAS, with no preallocation or autotuning."
 )
 _HEADER = (
-    "| workload | `--pool` | stock | ebbtide | ebbtide ÷ stock | 95% interval | all time | target "
+    "| workload | `--pool` | stock | ebbtide | ebbtide ÷ stock | spread | all time | target "
     "| peak held, stock | peak held, ebbtide |\n|-|-|-:|-:|-:|-:|-:|-|-:|-:|"
 )
 
@@ -47,14 +48,19 @@ def _cells(target: float, stock: Runs, managed: Runs) -> list[str]:
     for run, twin in zip(managed, stock, strict=True):
         pairs = zip(run["slices_s"], twin["slices_s"], strict=True)
         teams.setdefault(run["team"], []).extend(ours / theirs for ours, theirs in pairs)
-    samples = sorted(teams[0] if len(teams) == 1 else map(statistics.median, teams.values()))
+    samples = sorted(ratio for team in teams.values() for ratio in team)
     ratio = statistics.median(samples)
-    # The ranks between which the true median lies, 19 times in 20.
+    # The ranks between which the true median lies, 19 times in 20, were the slices independent.
     rank = max(int(len(samples) / 2 - 0.98 * len(samples) ** 0.5), 0)
+    spread = (
+        [statistics.median(team) for team in teams.values()]
+        if len(teams) > 1
+        else [samples[rank], samples[-1 - rank]]
+    )
     return [
         *map(_duration, medians),
         f"{ratio:.3f}",
-        f"{samples[rank]:.3f} to {samples[-1 - rank]:.3f}",
+        f"{min(spread):.3f} to {max(spread):.3f}",
         f"{sum(managed_s) / sum(stock_s):.3f}",
         verdict(f"≤ {target:.3g}", ratio <= target),
         _peak(stock),

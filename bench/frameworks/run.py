@@ -1,6 +1,7 @@
 """Times framework workloads under `ebbtide run` against stock. Needs the wheel and a GPU."""
 
 import argparse
+import itertools
 import json
 import random
 import shutil
@@ -15,6 +16,7 @@ sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from frameworks import report  # noqa: E402
 from frameworks.catalogue import WORKLOADS, Workload  # noqa: E402
+from frameworks.cores import kept_awake  # noqa: E402
 from frameworks.nvml import Nvml, UnavailableError  # noqa: E402
 from frameworks.remote import Worker, WorkerError  # noqa: E402
 
@@ -89,17 +91,22 @@ def alternate(workers: list[Worker], seconds: float, nvml: Nvml) -> dict[str, An
 def measure(
     due: list[Workload], longer: int, nvml: Nvml
 ) -> Iterator[tuple[Workload, dict[str, Any]]]:
-    """Starts a team of processes for each workload, and times one team after another."""
+    """Starts the teams of processes for each workload, and times one team after another."""
     deadline = time.monotonic() + Worker.START_S
     with ExitStack() as stack:
-        teams = {w: [stack.enter_context(Worker(w.name, v)) for v in w.variants] for w in due}
+        teams = [
+            (w, [stack.enter_context(Worker(w.name, v)) for v in w.variants])
+            for w in due
+            for _ in range(w.teams)
+        ]
         # Nothing is timed while another worker still imports or compiles.
-        for worker in (worker for team in teams.values() for worker in team):
+        for worker in (worker for _, team in teams for worker in team):
             try:
                 worker.shape = worker.answer(until=deadline)
             except WorkerError as error:
                 print(error, file=sys.stderr)
-        for workload, team in teams.items():
+        stack.enter_context(kept_awake())
+        for workload, team in teams:
             yield workload, alternate(team, workload.seconds * longer, nvml)
             for worker in team:
                 worker.stop()
@@ -116,13 +123,15 @@ def main() -> int:
     arguments.out.mkdir(parents=True, exist_ok=True)
     results: dict[str, Any] = {"machine": nvml.machine(), "method": report.METHOD, "workloads": {}}
     began = time.monotonic()
-    for number in range(max(workload.teams for workload in arguments.only)):
-        due = [workload for workload in arguments.only if number < workload.teams]
+    teams = itertools.count()
+    for number in range(max(workload.starts for workload in arguments.only)):
+        due = [workload for workload in arguments.only if number < workload.starts]
         for workload, found in measure(due, arguments.longer, nvml):
             variants = results["workloads"].setdefault(workload.name, {})
+            team = next(teams)
             for variant, outcome in found.items():
                 kept = variants.setdefault(variant, {"runs": [], "error": None})
-                kept["runs"] += [run | {"team": number} for run in outcome["runs"]]
+                kept["runs"] += [run | {"team": team} for run in outcome["runs"]]
                 kept["error"] = kept["error"] or outcome["error"]
             (arguments.out / "frameworks.json").write_text(json.dumps(results, indent=1) + "\n")
             (arguments.out / "frameworks.md").write_text(report.markdown(results))

@@ -1,6 +1,5 @@
 """One variant of one workload. It answers each line of its input with a line of JSON."""
 
-import contextlib
 import faulthandler
 import gc
 import json
@@ -11,16 +10,8 @@ from importlib import import_module
 from typing import Any
 
 from .catalogue import CONTROL, STOCK, WORKLOADS
+from .cores import pin_threads
 from .remote import Worker
-
-
-def _pin_threads() -> None:
-    """Cores differ from moment to moment, in a virtual machine above all, so all use the same."""
-    cores = sorted(os.sched_getaffinity(0))
-    if len(cores) >= 8:
-        for thread in map(int, os.listdir("/proc/self/task")):
-            with contextlib.suppress(ProcessLookupError):
-                os.sched_setaffinity(thread, cores[-1:] if thread == os.getpid() else cores[-6:-2])
 
 
 def main(name: str, variant: str) -> None:
@@ -45,7 +36,7 @@ def main(name: str, variant: str) -> None:
             ebbtide.trim()
 
     rest()
-    _pin_threads()
+    pin_threads()
     # Starts the collector's counts alike in every variant.
     gc.collect()
     answer(slices=len(program.slices), units=program.units, rests=bool(program.warm_up))
