@@ -8,16 +8,11 @@ import pytest
 
 from frameworks.rig.workplace import Workplace
 from support.cards import has_real_card
+from support.needs import cannot_use_a_real_card
 
 from .jobs import STOCK, Attempt
 
 LOG_TAIL_CHARACTERS = 5000
-
-
-def _cannot_run(reason):
-    if os.environ.get("EBBTIDE_TEST_REAL_CARD") == "1":
-        pytest.fail(f"EBBTIDE_TEST_REAL_CARD is set, but: {reason}", pytrace=False)
-    pytest.skip(reason)
 
 
 def _lacks(job):
@@ -34,11 +29,13 @@ def _version(name):
 def attempts(request):
     """Starts every selected job at once, on each of its sides."""
     if not has_real_card():
-        _cannot_run("no NVIDIA GPU")
+        cannot_use_a_real_card("no NVIDIA GPU")
     if not shutil.which("ebbtide") or not importlib.util.find_spec("ebbtide"):
-        _cannot_run("the ebbtide wheel is not installed")
+        cannot_use_a_real_card("the ebbtide wheel is not installed")
     if "PYTEST_XDIST_WORKER" in os.environ:
-        _cannot_run("these tests run in parallel by themselves, so they cannot run under xdist")
+        cannot_use_a_real_card(
+            "these tests run in parallel by themselves, so they cannot run under xdist"
+        )
     workplace, started = Workplace(), {}
     request.addfinalizer(workplace.remove)
     for item in request.session.items:
@@ -55,7 +52,7 @@ def attempts(request):
 def sides(job, pool, attempts, record_property):
     """The job's results without ebbtide, and with it."""
     if reason := _lacks(job):
-        _cannot_run(reason)
+        cannot_use_a_real_card(reason)
     stock, managed = (attempts[job, side].result() for side in (STOCK, pool))
     for side, result in ((STOCK, stock), (pool, managed)):
         print(f"--- {side}: status {result.status}\n{result.log[-LOG_TAIL_CHARACTERS:]}")

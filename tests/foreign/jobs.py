@@ -37,9 +37,10 @@ class Job:
     # The packages that it imports.
     needs: tuple
     arguments: tuple = ()
+    distributed: bool = False
 
     def command(self):
-        launcher = _torchrun() if self.name == "torchrun" else []
+        launcher = _torchrun() if self.distributed else []
         return [sys.executable, *launcher, str(PROGRAMS / self.program), *self.arguments]
 
 
@@ -59,9 +60,15 @@ def _numba(name, driver="", python=""):
 WORKLOADS = [
     Job("transformers", "with_transformers.py", ("torch", "transformers")),
     Job("timm", "with_timm.py", ("torch", "timm")),
-    Job("torchrun", "with_torchrun.py", ("torch",)),
+    Job("torchrun", "with_torchrun.py", ("torch",), distributed=True),
+    Job("data loader", "with_torch.py", ("torch",), ("loader",)),
     Job("flax", "with_flax.py", ("jax", "flax", "optax")),
     Job("cupyx", "with_cupyx.py", ("cupy", "scipy")),
+]
+# PyTorch's `cudaMallocAsync` backend may lack these.
+ALLOCATOR_FEATURES = [
+    Job("reduce-overhead", "with_torch.py", ("torch",), ("graphs",)),
+    Job("shared tensor", "with_torch.py", ("torch",), ("shared",)),
 ]
 NUMBA_SUITES = [
     _numba(

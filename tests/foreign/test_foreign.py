@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from .jobs import NUMBA_SUITES, POOLS, WORKLOADS
+from .jobs import ALLOCATOR_FEATURES, NUMBA_SUITES, POOLS, WORKLOADS
 
 pytestmark = pytest.mark.parametrize("pool", POOLS)
 
@@ -30,15 +30,29 @@ def assert_both_ran(stock, managed):
     assert stock.values and managed.values.keys() == stock.values.keys()
 
 
-@each(WORKLOADS)
-def test_a_workload_gives_the_same_numbers(sides, record_property):
-    stock, managed = sides
+def assert_same_numbers(stock, managed, record_property):
     inexact = [name for name, values in stock.values.items() if managed.values.get(name) != values]
     record_property("results", f"{len(stock.values)}, of which not bit for bit equal: {inexact}")
     assert_both_ran(stock, managed)
     for name, values in stock.values.items():
         # Some kernels add in no fixed order. Tokens are too small to get anything from this margin.
         assert managed.values[name] == pytest.approx(values, rel=1e-5), name
+
+
+@each(WORKLOADS)
+def test_a_workload_gives_the_same_numbers(sides, record_property):
+    assert_same_numbers(*sides, record_property)
+
+
+@each(ALLOCATOR_FEATURES)
+def test_a_feature_works_or_else_all_says_how_to_get_it(sides, pool, record_property):
+    stock, managed = sides
+    if pool == "all" and managed.status != 0:
+        record_property("refused", managed.log.splitlines()[-2:])
+        assert stock.status == 0
+        assert "cudaMallocAsync" in managed.log and "--pool auto" in managed.log
+    else:
+        assert_same_numbers(stock, managed, record_property)
 
 
 def is_a_documented_limit(pool, test, outcome):

@@ -16,8 +16,11 @@ def test_no_wrong_value_no_hang_and_no_growth(card, pool, record_property):
     print(result)
     result.outcome.passed()
     totals = result.totals
-    assert all(totals[name] for name in ("blocks", "streams", "long_kernels", "captures"))
+    assert all(
+        totals[name] for name in ("blocks", "streams", "long_kernels", "captures", "handovers")
+    )
     if not card.simulate:
+        assert totals["plain_blocks"] and (totals["trimmed_bytes"] or pool is None)
         record_property("totals", totals)
 
 

@@ -20,6 +20,7 @@ def idle():
 
 def peak_live_bytes():
     """What ebbtide has seen of the process, or None if it is not there."""
+    # It is the seventh field of `ebbtide_stats`.
     process, figures = ctypes.CDLL(None), (ctypes.c_uint64 * 7)()
     if not hasattr(process, "ebbtide_get_stats"):
         return None
