@@ -76,11 +76,13 @@ impl Driver {
 
     /// The card of the calling thread's context.
     pub fn current_device(&self) -> Result<CUdevice, Error> {
+        let (mut context, mut device) = (ptr::null_mut(), 0);
+        // SAFETY: the output is a local.
+        unsafe { call!(self, cuCtxGetCurrent(&mut context)) }?;
         // compute-sanitizer reports each call that fails, as if the program had made it.
-        if self.current_context().is_none() {
+        if context.is_null() {
             return Err(self.error("cuCtxGetDevice", sys::CUDA_ERROR_INVALID_CONTEXT));
         }
-        let mut device = 0;
         // SAFETY: the output is a local.
         unsafe { call!(self, cuCtxGetDevice(&mut device)) }?;
         Ok(device)
