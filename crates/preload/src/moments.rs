@@ -77,17 +77,27 @@ pub fn first<F: Fn() -> CUresult>(
     let context = several.then(|| engine.driver().current_context());
     let age = engine.contexts_ended() + EPOCH.load(Ordering::Relaxed);
     let hash = FixedState::default().hash_one((cause as u8, subject, context, age));
-    let (latest, mark) = (&LATEST[hash as usize % LATEST.len()], (hash >> 32) as u32);
+    let (latest, mark) = latest_of(hash);
     if latest.load(Ordering::Relaxed) == mark {
         return forward(call);
     }
-    latest.store(mark, Ordering::Relaxed);
     weigh_if_new(engine, cause, hash, &|| forward(call))
+}
+
+#[inline(always)]
+fn latest_of(hash: u64) -> (&'static AtomicU32, u32) {
+    (&LATEST[hash as usize % LATEST.len()], (hash >> 32) as u32)
 }
 
 #[cold]
 fn weigh_if_new(engine: &Engine, cause: Cause, hash: u64, call: &dyn Fn() -> CUresult) -> CUresult {
-    if process::is_running() && is_new(hash) {
+    // With no context there is nothing to load into, so the call that does is still to come.
+    if !process::is_running() || engine.driver().current_context().is_none() {
+        return call();
+    }
+    let (latest, mark) = latest_of(hash);
+    latest.store(mark, Ordering::Relaxed);
+    if is_new(hash) {
         engine.weigh(cause, call)
     } else {
         call()

@@ -33,6 +33,7 @@ impl Memory {
         if self.whole || self.pace.affords(bytes) || begins_pass(&mut self.python) {
             self.python.site(native, self.whole)
         } else {
+            self.python.end_backward();
             Some(native)
         }
     }

@@ -94,6 +94,11 @@ def backward():
         assert binding.driver.cuMemAllocAsync(ctypes.byref(block), ctypes.c_size_t(4096), None) == 0
         assert binding.driver.cuMemFreeAsync(block, None) == 0
     torch.autograd.backward(own(1, "PyTorch", unit=1024))
+    # And one that goes without its line still ends that pass.
+    assert binding.driver.cuMemAllocAsync(ctypes.byref(block), ctypes.c_size_t(512), None) == 0
+    assert binding.driver.cuMemFreeAsync(block, None) == 0
+    torch.autograd.backward(2 * MIB, gradient=True)
+    expected.append(("PyTorch", None, 2 * MIB))
 
 
 binding.enter()

@@ -14,7 +14,7 @@ const RECENT_BITS: u32 = 10;
 const FILTER_BITS: u32 = 9;
 
 #[inline]
-fn slot(code: usize, bits: u32) -> usize {
+pub fn slot(code: usize, bits: u32) -> usize {
     code.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - bits)
 }
 

@@ -10,7 +10,7 @@ mod lines;
 mod origin;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
@@ -32,9 +32,6 @@ const USERS_WEIGHT: u8 = Origin::User.rank() + 1;
 /// The site of the `backward()` under way, or [`UNKNOWN`]. PyTorch runs it on threads of its own, and
 /// another thread's frames cannot be read safely. But the caller first allocates the initial gradient.
 static BACKWARD: AtomicU32 = AtomicU32::new(UNKNOWN);
-
-/// Whether one of those threads has allocated.
-static EVER_BACKWARD: AtomicBool = AtomicBool::new(false);
 
 /// All but the main thread, which as a rule is the one that finalises, and is spared the counting.
 static READERS: Readers = Readers::new();
@@ -75,6 +72,9 @@ pub struct Stacks {
     seen: FxHashMap<(u64, SiteId, SiteId), Seen>,
     is_main: bool,
     serves_backward: bool,
+    /// The addresses of some code that has asked for scalars. PyTorch's own is never freed, so it
+    /// cannot come to lie at one of them.
+    not_backward: [usize; 8],
     /// What this thread has put in [`BACKWARD`].
     announced: SiteId,
 }
@@ -84,14 +84,13 @@ impl Stacks {
         let mut name = [0u8; 16];
         // SAFETY: a thread's name has at most 16 bytes.
         unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
-        let serves_backward = name.starts_with(b"pt_autograd");
-        EVER_BACKWARD.fetch_or(serves_backward, Ordering::Relaxed);
         Self {
             codes: Codes::new(),
             seen: FxHashMap::default(),
             // SAFETY: neither call takes an argument.
             is_main: unsafe { libc::syscall(libc::SYS_gettid) == libc::getpid().into() },
-            serves_backward,
+            serves_backward: name.starts_with(b"pt_autograd"),
+            not_backward: Default::default(),
             announced: UNKNOWN,
         }
     }
@@ -123,20 +122,25 @@ impl Stacks {
         Some(seen.site)
     }
 
-    /// Whether this thread is starting a backward pass, and not the process's first.
+    /// Whether this thread is starting a backward pass.
     #[inline]
     pub fn begins_backward(&mut self) -> bool {
-        let mut innermost = None;
-        if EVER_BACKWARD.load(Ordering::Relaxed)
-            && !self.serves_backward
+        let mut begins = false;
+        if !self.serves_backward
             && let Some((python, _reading)) = self.enter()
         {
-            python.frames(|entry| {
-                innermost = entry.frame().map(|frame| self.codes.of(frame).index);
-                innermost.is_none()
+            python.frames(|innermost| {
+                let known = &mut self.not_backward[code::slot(innermost.code, 3)];
+                if *known != innermost.code {
+                    let index = innermost.frame().map(|frame| self.codes.of(frame).index);
+                    begins =
+                        index.is_some_and(|index| self.codes[index].origin == Origin::Backward);
+                    *known = if begins { 0 } else { innermost.code };
+                }
+                false
             });
         }
-        innermost.is_some_and(|index| self.codes[index].origin == Origin::Backward)
+        begins
     }
 
     #[inline]
@@ -204,7 +208,14 @@ impl Stacks {
         if seen.in_backward && !self.serves_backward {
             self.announced = seen.site;
             BACKWARD.store(seen.site, Ordering::Relaxed);
-        } else if self.announced != UNKNOWN {
+        } else {
+            self.end_backward();
+        }
+    }
+
+    #[inline]
+    pub fn end_backward(&mut self) {
+        if self.announced != UNKNOWN {
             let over = std::mem::replace(&mut self.announced, UNKNOWN);
             _ = BACKWARD.compare_exchange(over, UNKNOWN, Ordering::Relaxed, Ordering::Relaxed);
         }
