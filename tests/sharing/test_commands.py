@@ -5,6 +5,7 @@ import os
 import pytest
 
 from support.cards import CONTEXT_MIB
+from support.nvml import nvml_and_driver
 from support.processes import eventually
 
 
@@ -79,3 +80,9 @@ def test_why_gives_the_account_of_each_card(house):
     assert card["driver_bytes"] == tenant("used_mib") << 20
     assert sum(site["live_bytes"] for site in card["sites"]) == 150 << 20
     assert "100.0 MiB" in house.ebbtide("why", tenant.pid).stdout
+
+
+def test_a_context_that_could_not_be_weighed_is_not_called_empty(house):
+    tenant = house.tenant(house.run() | nvml_and_driver(house.programs, "absent")).holding(100)
+    rows = [line.split() for line in house.ebbtide("why", tenant.pid).stdout.splitlines()]
+    assert ["context", "unknown"] in rows and ["unexplained", "unknown"] in rows

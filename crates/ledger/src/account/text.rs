@@ -146,12 +146,17 @@ fn state_rows(card: &Card) -> Vec<Vec<String>> {
     };
     let under_held = |name, figure: &str| row(name, ["", "", "", "", figure, ""].map(Into::into));
     let titles = ["live", "pending", "cached", "stranded", "held", "spilled"];
+    // With no NVML at all, not even the making of a context can be weighed.
+    let context = match (card.context_bytes, card.driver_bytes) {
+        (0, None) => "unknown".into(),
+        (bytes, _) => size(bytes),
+    };
     let unexplained = card.unexplained_bytes.map_or("unknown".into(), signed);
 
     let mut rows = vec![row("", titles.map(Into::into))];
     rows.extend((card.libraries.iter()).map(|each| states(&each.library, &each.figures)));
     rows.push(states("in all", &card.figures));
-    rows.push(under_held("context", &size(card.context_bytes)));
+    rows.push(under_held("context", &context));
     rows.push(under_held("unexplained", &unexplained));
     rows
 }
