@@ -231,9 +231,10 @@ impl Engine {
             static SAID: std::sync::Once = std::sync::Once::new();
             SAID.call_once(|| {
                 say(format_args!(
-                    "{who} {} on GPU {}, past {whose} limit of {}; giving back what is free",
+                    "{who} {} on GPU {}, {} past {whose} limit of {}; giving back what is free",
                     Bytes(used),
                     card.index(),
+                    Bytes(used.saturating_sub(limit)),
                     Bytes(limit)
                 ))
             });
