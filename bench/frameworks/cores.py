@@ -52,8 +52,11 @@ def kept_awake() -> Iterator[None]:
     )
     loops = [subprocess.Popen(command) for command in commands]
     try:
+        # This process polls NVML, and must not do so on a worker's core.
+        os.sched_setaffinity(0, _CORES[:-7] if _ENOUGH else _CORES)
         yield
     finally:
+        os.sched_setaffinity(0, _CORES)
         for loop in loops:
             loop.kill()
             loop.wait()

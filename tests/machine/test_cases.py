@@ -83,6 +83,7 @@ def smi_processes():
 
 
 @pytest.mark.real_card
+@pytest.mark.whole_card
 def test_ps_agrees_with_nvidia_smi_to_the_mib(real_machine, record_property):
     holders = [real_machine.start_holder(333), real_machine.start_holder(1001, managed=True)]
     pids = [holder.ready().pid for holder in holders]

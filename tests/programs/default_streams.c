@@ -23,15 +23,17 @@ static void reuse_on_another_threads_stream(void) {
  * any other may write to its next block. */
 static void reuse_after_a_blocking_stream_drains(void) {
   start();
-  CUstream blocking, other = new_stream();
+  CUstream blocking, other = new_stream(), crowd[80];
+  /* Made now, since a real driver may wait for the card to make one. */
+  int crowd_size = given("crowd") ? COUNT(crowd) : 0;
+  for (int i = 0; i < crowd_size; i++) crowd[i] = new_stream();
   CHECK(cuStreamCreate(&blocking, CU_STREAM_DEFAULT));
   struct delayed_copy copy = prepare_copy(alloc(BYTES, blocking), BYTES, blocking);
   launch_copy(copy, NULL);
   CHECK(cuMemFreeAsync(copy.source, blocking));
   CUdeviceptr next = alloc(BYTES, blocking);
   /* So many streams have the pool look for lanes that it can forget. */
-  if (given("crowd"))
-    for (int i = 0; i < 80; i++) alloc(KiB, new_stream());
+  for (int i = 0; i < crowd_size; i++) alloc(KiB, crowd[i]);
   release_soon();
   if (given("query")) EVENTUALLY(cuStreamQuery(blocking), ==, CUDA_SUCCESS);
   else CHECK(cuStreamSynchronize(blocking));
