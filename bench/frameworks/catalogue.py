@@ -21,7 +21,7 @@ class Workload:
     variants: tuple[str, ...]
     # For how long the variants take turns.
     seconds: float = 5
-    # Two processes of one Python program differ by a percent or so. So it is done again with new
+    # Two processes of one Python program differ by a few percent. So it is done again with new
     # ones: `starts` times, for `teams` teams that start together and are timed one after another.
     starts: int = 1
     teams: int = 1

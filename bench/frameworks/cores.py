@@ -45,15 +45,16 @@ def kept_awake() -> Iterator[None]:
 
     So the working cores get a loop, of a class that runs only when nothing else can.
     """
-    commands = (
-        [[sys.executable, "-c", _SPIN, str(core), str(os.getpid())] for core in _working()]
-        if _ENOUGH
-        else []
-    )
-    loops = [subprocess.Popen(command) for command in commands]
+    if not _ENOUGH:
+        yield
+        return
+    loops = [
+        subprocess.Popen([sys.executable, "-c", _SPIN, str(core), str(os.getpid())])
+        for core in _working()
+    ]
     try:
         # This process polls NVML, and must not do so on a worker's core.
-        os.sched_setaffinity(0, _CORES[:-7] if _ENOUGH else _CORES)
+        os.sched_setaffinity(0, _CORES[:-7])
         yield
     finally:
         os.sched_setaffinity(0, _CORES)

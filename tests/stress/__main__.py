@@ -27,4 +27,7 @@ with tempfile.TemporaryDirectory() as folder:
     card = Card(Programs(Path(folder)), "4GiB" if options.simulate else None)
     result = stress(card, options.seconds, options.pool, {"STRESS_SEED": options.seed})
 print(result)
-sys.exit(result.outcome.status != 0 or (0 if result.trims_bytes else "no trim reached it"))
+if result.outcome.status != 0:
+    sys.exit(1)
+if not result.trims_bytes:
+    sys.exit("no trim reached it")

@@ -48,9 +48,9 @@ impl Engine {
 
     /// The ordinals of the cards on which the process has a context or memory. It makes no driver call.
     pub fn cards_used(&self) -> Vec<usize> {
-        let used = self.device_cards().filter(|card| {
-            self.contexts.any_on(card.device) || card.with_pool(|pool| pool.usage().held_bytes > 0)
-        });
+        let used = self
+            .device_cards()
+            .filter(|card| self.contexts.any_on(card.device) || card.usage().held_bytes > 0);
         used.map(|card| card.index()).collect()
     }
 

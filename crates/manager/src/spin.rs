@@ -1,6 +1,7 @@
-//! The lock around a card's state. It is held for some tens of nanoseconds and never across a driver
-//! call, so waking a sleeper on each release would cost many times the work. Waiters back off
-//! instead, which also leaves the pool in the cache of the thread that is making progress.
+//! The lock around a card's state, and around PyTorch's blocks. As a rule it is held for some tens of
+//! nanoseconds, and never across a driver call, so waking a sleeper on each release would cost many
+//! times the work. Waiters back off instead, which also leaves the data in the cache of the thread that
+//! is making progress.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;

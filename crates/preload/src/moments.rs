@@ -23,7 +23,7 @@ const LEAST_EPOCH: Duration = Duration::from_secs(5);
 static SEEN: [AtomicU64; SLOTS] = [const { AtomicU64::new(0) }; SLOTS];
 /// Counts unloads, after which a kernel's handle may be another's.
 static EPOCH: AtomicU64 = AtomicU64::new(0);
-/// The latest of those, in few enough lines to stay in the processor's cache while a framework works.
+/// The latest of [`SEEN`], in few enough lines to stay in the processor's cache while a framework works.
 static LATEST: [AtomicU32; 256] = [const { AtomicU32::new(0) }; 256];
 /// Until a process has a second context, the driver need not be asked which is current.
 static SEVERAL_CONTEXTS: AtomicBool = AtomicBool::new(false);

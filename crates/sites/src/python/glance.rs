@@ -13,7 +13,6 @@ use super::interpreter::Interpreter;
 use super::{MOST_FRAMES, USERS_WEIGHT};
 
 /// What a quick look at the calling thread's frames has shown.
-#[derive(Clone, Copy, Default)]
 pub struct Glance {
     pub hash: u64,
     pub has_users_line: bool,
