@@ -24,8 +24,7 @@ impl Pool {
     /// Whether anything freed on `lane` still awaits a fence.
     pub fn has_pending(&self, lane: LaneId) -> bool {
         let recent = &self.lanes[lane.index()].recent;
-        recent.iter().any(|recent| recent.iter().next().is_some())
-            || self.free.of(Some(lane), 0).next().is_some()
+        recent.iter().any(|recent| recent.iter().next().is_some()) || self.free.has_any_of(lane)
     }
 
     /// How much is pending on `lane`.

@@ -12,6 +12,7 @@ mod fence;
 mod free;
 mod live;
 mod plan;
+mod ranges;
 mod recent;
 mod release;
 mod slack;

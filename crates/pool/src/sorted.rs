@@ -4,10 +4,17 @@
 /// A longer array is halved, which bounds what one insertion shifts.
 const LONGEST: usize = 128;
 
+/// Where an entry is, or would be put. Any insertion or removal spoils it.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    array: usize,
+    index: usize,
+}
+
 pub(crate) struct Sorted<K, V> {
     /// Never empty, and only a lone array is ever empty.
     arrays: Vec<Vec<(K, V)>>,
-    /// For each array but the first, a key that is above all earlier arrays' and above none of its own.
+    /// The last key of each array but the last. So only the end of the map is a place with no entry.
     bounds: Vec<K>,
     len: usize,
 }
@@ -27,70 +34,111 @@ impl<K: Ord + Copy, V: Copy> Sorted<K, V> {
         self.len
     }
 
-    /// The array and the index at which `key` is, or would be put.
+    /// The place of the first entry from `key` on.
     #[inline]
-    fn locate(&self, key: K) -> (usize, usize) {
-        let array = self.bounds.partition_point(|&bound| bound <= key);
-        (
-            array,
-            self.arrays[array].partition_point(|&(other, _)| other < key),
-        )
+    pub fn locate(&self, key: K) -> Place {
+        let array = self.bounds.partition_point(|&bound| bound < key);
+        let index = self.arrays[array].partition_point(|&(other, _)| other < key);
+        Place { array, index }
+    }
+
+    #[inline]
+    pub fn at(&self, place: Place) -> Option<(K, V)> {
+        self.arrays[place.array].get(place.index).copied()
+    }
+
+    /// There must be an entry before `place`.
+    #[inline]
+    pub fn previous(&self, place: Place) -> Place {
+        let (array, after) = match place.index {
+            0 => (place.array - 1, self.arrays[place.array - 1].len()),
+            index => (place.array, index),
+        };
+        let index = after - 1;
+        Place { array, index }
+    }
+
+    #[inline]
+    pub fn before(&self, place: Place) -> Option<(K, V)> {
+        (place.array + place.index > 0).then(|| self.at(self.previous(place)))?
     }
 
     pub fn get(&self, key: K) -> Option<V> {
-        self.from(key)
-            .next()
-            .filter(|&(found, _)| found == key)
-            .map(|(_, value)| value)
+        let (found, value) = self.at(self.locate(key))?;
+        (found == key).then_some(value)
+    }
+
+    pub fn last(&self) -> Option<(K, V)> {
+        self.arrays.last()?.last().copied()
+    }
+
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = (K, V)> {
+        self.arrays.iter().flatten().copied()
     }
 
     /// The entries from `key` on, in order.
     #[inline]
     pub fn from(&self, key: K) -> impl Iterator<Item = (K, V)> {
-        let (array, index) = self.locate(key);
+        let Place { array, index } = self.locate(key);
         self.arrays[array][index..]
             .iter()
             .chain(self.arrays[array + 1..].iter().flatten())
             .copied()
     }
 
-    /// The last entry before `key`.
-    pub fn before(&self, key: K) -> Option<(K, V)> {
-        let (array, index) = self.locate(key);
-        self.arrays[array][..index]
-            .last()
-            .or_else(|| self.arrays[..array].last()?.last())
-            .copied()
-    }
-
-    /// Replaces any entry with that key.
+    /// The key must be new.
     #[inline]
     pub fn insert(&mut self, key: K, value: V) {
-        let (array, index) = self.locate(key);
+        self.insert_at(self.locate(key), (key, value));
+    }
+
+    /// `place` must be the key's own.
+    #[inline]
+    pub fn insert_at(&mut self, Place { array, index }: Place, entry: (K, V)) {
         let entries = &mut self.arrays[array];
-        if let Some(entry) = entries.get_mut(index).filter(|(found, _)| *found == key) {
-            entry.1 = value;
-            return;
-        }
-        entries.insert(index, (key, value));
+        entries.insert(index, entry);
         self.len += 1;
         if entries.len() > LONGEST {
             let upper = entries.split_off(LONGEST / 2);
-            self.bounds.insert(array, upper[0].0);
+            self.bounds.insert(array, entries[LONGEST / 2 - 1].0);
             self.arrays.insert(array + 1, upper);
         }
+    }
+
+    /// The new key must lie between the same neighbours as the old.
+    #[inline]
+    pub fn replace_at(&mut self, Place { array, index }: Place, entry: (K, V)) {
+        self.arrays[array][index] = entry;
+        self.renew_bound(array);
     }
 
     /// The key must be there.
     #[inline]
     pub fn remove(&mut self, key: K) {
-        let (array, index) = self.locate(key);
-        let (removed, _) = self.arrays[array].remove(index);
+        let removed = self.remove_at(self.locate(key));
         assert!(removed == key, "a removed key is in the map");
+    }
+
+    #[inline]
+    pub fn remove_at(&mut self, Place { array, index }: Place) -> K {
+        let (removed, _) = self.arrays[array].remove(index);
         self.len -= 1;
         if self.arrays[array].is_empty() && self.arrays.len() > 1 {
             self.arrays.remove(array);
-            self.bounds.remove(array.saturating_sub(1));
+            self.bounds.remove(array.min(self.bounds.len() - 1));
+        } else {
+            self.renew_bound(array);
+        }
+        removed
+    }
+
+    #[inline]
+    fn renew_bound(&mut self, array: usize) {
+        if let Some(bound) = self.bounds.get_mut(array)
+            && let Some(&(last, _)) = self.arrays[array].last()
+        {
+            *bound = last;
         }
     }
 }
@@ -112,16 +160,26 @@ mod tests {
             let (mut sorted, mut tree) = (Sorted::default(), BTreeMap::new());
             let filling = keys.iter().map(|&key| (key, true));
             for (step, (key, insert)) in filling.clone().chain(keys.iter().map(|&key| (key, false))).chain(filling).enumerate() {
-                if insert {
-                    sorted.insert(key, step);
-                    tree.insert(key, step);
-                } else if tree.remove(&key).is_some() {
-                    sorted.remove(key);
+                match (insert, tree.remove(&key)) {
+                    (true, None) => {
+                        sorted.insert(key, step);
+                        tree.insert(key, step);
+                    }
+                    // A key moves up where there is room, as a range's end does.
+                    (true, Some(_)) => {
+                        let moved = key + u32::from(!tree.contains_key(&(key + 1)));
+                        sorted.replace_at(sorted.locate(key), (moved, step));
+                        tree.insert(moved, step);
+                    }
+                    (false, Some(_)) => sorted.remove(key),
+                    (false, None) => {}
                 }
                 let probe = (key * 7 + 1) % 601;
                 prop_assert_eq!(sorted.len(), tree.len());
                 prop_assert_eq!(sorted.get(probe), tree.get(&probe).copied());
-                prop_assert_eq!(sorted.before(probe), tree.range(..probe).next_back().map(|(&k, &v)| (k, v)));
+                prop_assert_eq!(sorted.before(sorted.locate(probe)), tree.range(..probe).next_back().map(|(&k, &v)| (k, v)));
+                prop_assert_eq!(sorted.at(sorted.locate(probe)), tree.range(probe..).next().map(|(&k, &v)| (k, v)));
+                prop_assert_eq!(sorted.last(), tree.last_key_value().map(|(&k, &v)| (k, v)));
                 prop_assert!(sorted.from(probe).eq(tree.range(probe..).map(|(&k, &v)| (k, v))));
             }
         }
