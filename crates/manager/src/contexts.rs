@@ -1,10 +1,10 @@
 //! The contexts that we know of. We hold no reference to any: each is forgotten when it ends.
 
-use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ebbtide_cuda::sys::CUdevice;
 use ebbtide_cuda::{Context, Driver};
+use foldhash::HashMap;
 
 use crate::Error;
 use crate::sync::Mutex;

@@ -1,11 +1,10 @@
 //! The blocks that need more remembering than the pool does: those that the driver serves, which we
 //! count, and pooled ones from `cuMemAlloc`, which end with their context.
 
-use std::collections::HashMap;
-
 use ebbtide_cuda::{Context, Stream};
 use ebbtide_manager::Engine;
 use ebbtide_sites::SiteId;
+use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use crate::census::{Found, Source};
