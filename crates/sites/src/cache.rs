@@ -36,13 +36,17 @@ pub fn in_pytorchs_cache(bytes: u64) -> SiteId {
             memory.with_lines(memory.usual.site, bytes)
         }
     });
-    quick.unwrap_or_else(|| {
-        let site = here_for(bytes);
-        if learning && python::is_loaded() {
-            learn(site);
-        }
-        site
-    })
+    quick.unwrap_or_else(|| with_native_stack(bytes, learning))
+}
+
+#[cold]
+#[inline(never)]
+fn with_native_stack(bytes: u64, learning: bool) -> SiteId {
+    let site = here_for(bytes);
+    if learning && python::is_loaded() {
+        learn(site);
+    }
+    site
 }
 
 #[cold]

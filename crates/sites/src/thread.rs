@@ -31,7 +31,9 @@ impl Memory {
         let begins_pass =
             |python: &mut python::Stacks| bytes <= SCALAR_BYTES && python.begins_backward();
         if self.whole || self.pace.affords(bytes) || begins_pass(&mut self.python) {
-            self.python.site(native, self.whole)
+            let site = self.python.site(native, self.whole);
+            self.pace.spend(bytes, self.python.links_followed());
+            site
         } else {
             self.python.end_backward();
             Some(native)

@@ -4,6 +4,7 @@
 //! An installed function is known by its address. Were it freed, other code would be mistaken for it
 //! only at the same address and instruction, with all the frames around it the same too.
 
+use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::hash::{BuildHasher, Hasher};
 
 use foldhash::quality::FixedState;
@@ -11,6 +12,30 @@ use foldhash::quality::FixedState;
 use super::code::Codes;
 use super::interpreter::Interpreter;
 use super::{MOST_FRAMES, USERS_WEIGHT};
+
+/// Where the latest walk's frames lay. Each frame leads to the next, so their cache misses would come one
+/// after another. But most lie where they lay last time, and can be fetched all at once.
+pub struct Path {
+    pub links: usize,
+    frames: [usize; 64],
+}
+
+impl Path {
+    pub fn new() -> Self {
+        Self {
+            links: 0,
+            frames: [0; 64],
+        }
+    }
+
+    #[inline]
+    fn prefetch(&self) {
+        for &frame in self.frames.iter().take(self.links) {
+            // SAFETY: a prefetch is only a hint, and does not fault at any address.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(frame as *const i8) };
+        }
+    }
+}
 
 /// What a quick look at the calling thread's frames has shown.
 pub struct Glance {
@@ -22,7 +47,13 @@ impl Glance {
     /// Goes as far as the user's line, and for at least `least_frames`. A user's code that `codes` has
     /// yet to meet is passed by, and then gives a hash that no stack has had.
     #[inline]
-    pub fn take(python: &Interpreter, codes: &mut Codes, least_frames: usize) -> Self {
+    pub fn take(
+        python: &Interpreter,
+        codes: &mut Codes,
+        path: &mut Path,
+        least_frames: usize,
+    ) -> Self {
+        path.prefetch();
         let mut hasher = FixedState::default().build_hasher();
         let (mut entries, mut has_users_line) = (0, false);
         python.frames(|entry| {
@@ -35,6 +66,9 @@ impl Glance {
                 code = known.index.into();
             }
             hasher.write_u128(u128::from(entry.position()) << 64 | u128::from(code));
+            if let Some(place) = path.frames.get_mut(entries) {
+                *place = entry.frame;
+            }
             // Each frame may come with a mark of C's.
             entries += 1;
             entries
@@ -44,6 +78,7 @@ impl Glance {
                     MOST_FRAMES
                 }
         });
+        path.links = entries;
         Self {
             hash: hasher.finish(),
             has_users_line,

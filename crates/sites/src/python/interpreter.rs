@@ -133,7 +133,8 @@ impl Interpreter {
 #[derive(Clone, Copy)]
 pub struct Entry<'a> {
     python: &'a Interpreter,
-    frame: usize,
+    /// Its own address.
+    pub frame: usize,
     /// The address of its code object, or of whatever stands in for one.
     pub code: usize,
 }

@@ -19,7 +19,7 @@ use crate::SiteId;
 use crate::registry::{self, Stack, UNKNOWN};
 use code::Codes;
 use ending::{Readers, Reading};
-use glance::Glance;
+use glance::{Glance, Path};
 use interpreter::Interpreter;
 pub use interpreter::{adopt, is_loaded, search};
 pub use origin::Origin;
@@ -70,6 +70,7 @@ pub struct Stacks {
     codes: Codes,
     /// By a glance's hash, the native site and the backward pass that is being served.
     seen: FxHashMap<(u64, SiteId, SiteId), Seen>,
+    path: Path,
     is_main: bool,
     serves_backward: bool,
     /// The addresses of some code that has asked for scalars. PyTorch's own is never freed, so it
@@ -87,6 +88,7 @@ impl Stacks {
         Self {
             codes: Codes::new(),
             seen: FxHashMap::default(),
+            path: Path::new(),
             // SAFETY: neither call takes an argument.
             is_main: unsafe { libc::syscall(libc::SYS_gettid) == libc::getpid().into() },
             serves_backward: name.starts_with(b"pt_autograd"),
@@ -122,6 +124,12 @@ impl Stacks {
         Some(seen.site)
     }
 
+    /// How far the latest call of [`Self::site`] had to go.
+    #[inline]
+    pub fn links_followed(&self) -> u32 {
+        self.path.links as u32
+    }
+
     /// Whether this thread is starting a backward pass.
     #[inline]
     pub fn begins_backward(&mut self) -> bool {
@@ -145,7 +153,8 @@ impl Stacks {
 
     #[inline]
     fn key(&mut self, python: &Interpreter, native: SiteId, whole: bool) -> (u64, SiteId, SiteId) {
-        let glance = Glance::take(python, &mut self.codes, if whole { MOST_LINES } else { 0 });
+        let least_frames = if whole { MOST_LINES } else { 0 };
+        let glance = Glance::take(python, &mut self.codes, &mut self.path, least_frames);
         let backward = if self.serves_backward && (whole || !glance.has_users_line) {
             BACKWARD.load(Ordering::Relaxed)
         } else {
