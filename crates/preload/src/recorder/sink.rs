@@ -30,8 +30,9 @@ pub struct Sink {
     began: Instant,
     /// Since the last tick.
     events: u32,
-    /// How many of those are written at once.
-    prompt_writes: u32,
+    /// Whether the tick before had too many to write each at once.
+    was_hurried: bool,
+    may_buffer: bool,
     named_sites: Vec<bool>,
     /// Each card that has been named, and its last sample.
     cards: HashMap<u32, Option<Sample>>,
@@ -48,7 +49,8 @@ impl Sink {
             buffer,
             began,
             events: 0,
-            prompt_writes: HURRY_EVENTS,
+            was_hurried: false,
+            may_buffer: true,
             named_sites: Vec::new(),
             cards: HashMap::default(),
         };
@@ -118,23 +120,21 @@ impl Sink {
     /// Writes if that is due.
     pub fn settle(&mut self) -> io::Result<()> {
         self.events = self.events.saturating_add(1);
-        if self.events <= self.prompt_writes || self.buffer.len() >= BUFFER_BYTES {
+        let is_hurried = self.was_hurried || self.events > HURRY_EVENTS;
+        if !(is_hurried && self.may_buffer) || self.buffer.len() >= BUFFER_BYTES {
             self.flush()?;
         }
         Ok(())
     }
 
     pub fn tick(&mut self) -> io::Result<()> {
-        let hurried = std::mem::take(&mut self.events) > HURRY_EVENTS;
-        if self.prompt_writes != u32::MAX {
-            self.prompt_writes = if hurried { 0 } else { HURRY_EVENTS };
-        }
+        self.was_hurried = std::mem::take(&mut self.events) > HURRY_EVENTS;
         self.flush()
     }
 
     /// No tick will come any more.
     pub fn stop_buffering(&mut self) {
-        self.prompt_writes = u32::MAX;
+        self.may_buffer = false;
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
