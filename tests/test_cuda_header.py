@@ -76,7 +76,7 @@ def test_the_table(disagreements):
 
 def test_the_hooks(disagreements):
     header, claims = (cuda_include() / "cuda.h").read_text(), []
-    for line in entries(HOOKS, "hooks! { |call|"):
+    for line in entries(HOOKS, "hooks! { |call, default|"):
         name, per_thread, arguments = re.match(r"(\w+)(?: / (\w+))?\((.*?)\) =>", line).groups()
         if name in header or name not in AFTER_CUDA_13_0:
             claims += [(each, same_call(each, arguments)) for each in (name, per_thread) if each]

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from support import EBBTIDE, MIB
+from support.cards import FOR_EVER
 from support.nvml import nvml
 from support.sites import line_of, live_bytes, report_on
 
@@ -48,6 +49,15 @@ def test_what_the_driver_takes_at_no_known_moment_is_unexplained_and_not_context
 ):
     (gpu,) = account(simulated, "every_kind", "unseen")["cards"]
     assert (gpu["context_bytes"], gpu["unexplained_bytes"]) == (32 * MIB, 40 * MIB)
+
+
+@pytest.mark.parametrize("when", ["in_each_context", "after_a_reset"])
+def test_only_a_first_launch_is_weighed(simulated, when):
+    simulated.play("launches", f"first_{when}", keep=FOR_EVER).passed_quietly()
+
+
+def test_a_launch_that_is_no_longer_weighed_still_gets_room(simulated):
+    simulated.play("launches", "a_later_one_gets_room", keep=FOR_EVER).passed_quietly()
 
 
 @pytest.mark.parametrize("sees", ["card", "no_figure", "absent"])

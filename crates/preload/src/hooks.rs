@@ -1,5 +1,6 @@
 //! Every driver call that we wrap, in one table. A name after a slash is the variant in which a null
-//! stream means the calling thread's own.
+//! stream means the calling thread's own. Where the condition after `unless` holds, the handler is
+//! needed only if the driver is out of memory.
 
 #![allow(non_snake_case)]
 
@@ -15,7 +16,7 @@ use ebbtide_manager::{Cause, process};
 
 use crate::resolve::{self, Real};
 use crate::state::{self, State};
-use crate::{alloc, keeper, lifecycle, moments, pages, pools, queries, recorder, room};
+use crate::{alloc, keeper, lifecycle, moments, pages, pools, queries, recorder, routine};
 
 /// An argument that is only passed on.
 type Ptr = *mut c_void;
@@ -68,41 +69,57 @@ fn enter<F: Fn() -> CUresult>(
     real: F,
     handler: impl FnOnce(Call<F>) -> CUresult,
 ) -> CUresult {
-    let guarded = AssertUnwindSafe(|| match state::get() {
-        Ok(state) if state.hooked && !process::is_fork() => {
-            handler(Call::new(state, default_stream, real))
-        }
-        _ => real(),
-    });
+    let guarded =
+        AssertUnwindSafe(
+            || match state::built().or_else(|| aside(|| state::get().ok())) {
+                Some(state) if state.hooked && !process::is_fork() => {
+                    handler(Call::new(state, default_stream, real))
+                }
+                _ => aside(real),
+            },
+        );
     catch_unwind(guarded).unwrap_or(sys::CUDA_ERROR_UNKNOWN)
 }
 
+/// Keeps rare work out of the lines of code that every call has to fetch.
+#[cold]
+#[inline(never)]
+fn aside<T>(work: impl FnOnce() -> T) -> T {
+    work()
+}
+
 macro_rules! hook {
-    ($name:ident, $default_stream:expr, ($($arg:ident: $type:ty),*), $call:ident, $handler:expr) => {
+    ($name:ident, $default_stream:expr, ($($arg:ident: $type:ty),*), $call:ident $default:ident [$($routine:expr)?] $handler:expr) => {
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($arg: $type),*) -> CUresult {
+            let $default = $default_stream;
             // SAFETY: the signature is the driver's own, and the arguments are the program's, which
             // must be as valid for a handler as for the driver.
             #[allow(unused_unsafe)]
             unsafe {
-                let real = || {
+                let real = move || {
                     let real = std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn($($type),*) -> CUresult>>(REAL.$name.get());
                     real.map_or(sys::CUDA_ERROR_NOT_FOUND, |real| real($($arg),*))
                 };
-                enter($default_stream, real, |$call| $handler)
+                let handled = move || enter($default, real, |$call| $handler);
+                $(let handled = move || match $routine.then(real) {
+                    None | Some(sys::CUDA_ERROR_OUT_OF_MEMORY) => aside(handled),
+                    Some(result) => result,
+                };)?
+                handled()
             }
         }
     };
 }
 
 macro_rules! hooks {
-    (|$call:ident| $($name:ident $(/ $per_thread:ident)? ($($args:tt)*) => $handler:expr;)*) => {
+    (|$call:ident, $default:ident| $($name:ident $(/ $per_thread:ident)? ($($args:tt)*) => $handler:expr $(, unless $routine:expr)?;)*) => {
         hooks!(@table $($name $($per_thread)?)*);
-        $(hooks!(@define $name [$($per_thread)?] ($($args)*) $call $handler);)*
+        $(hooks!(@define $name [$($per_thread)?] ($($args)*) $call $default [$($routine)?] $handler);)*
     };
-    (@define $name:ident [$($per_thread:ident)?] $args:tt $call:ident $handler:expr) => {
-        hook!($name, Stream::LEGACY, $args, $call, $handler);
-        $(hook!($per_thread, Stream::PER_THREAD, $args, $call, $handler);)?
+    (@define $name:ident [$($per_thread:ident)?] $args:tt $call:ident $default:ident $routine:tt $handler:expr) => {
+        hook!($name, Stream::LEGACY, $args, $call $default $routine $handler);
+        $(hook!($per_thread, Stream::PER_THREAD, $args, $call $default $routine $handler);)?
     };
     (@table $($name:ident)*) => {
         pub struct Reals {
@@ -131,7 +148,19 @@ unsafe fn text<'n>(name: Ptr) -> Option<&'n CStr> {
     (!name.is_null()).then(|| unsafe { CStr::from_ptr(name.cast()) })
 }
 
-hooks! { |call|
+/// # Safety
+/// `launch` must be null, or the call's configuration.
+#[inline(always)]
+unsafe fn stream_in(launch: *const CUlaunchConfig, default: Stream) -> Stream {
+    // SAFETY: the caller's promise, and the program vouches for its stream.
+    unsafe {
+        launch.as_ref().map_or(Stream::LEGACY, |launch| {
+            Stream::from_raw(launch.hStream, default)
+        })
+    }
+}
+
+hooks! { |call, default|
     cuGetProcAddress(name: Ptr, function: *mut Ptr, version: c_int, flags: u64) => swap_answer(call, function);
     cuGetProcAddress_v2(name: Ptr, function: *mut Ptr, version: c_int, flags: u64, status: Ptr) => swap_answer(call, function);
 
@@ -201,21 +230,21 @@ hooks! { |call|
     cuModuleLoadData(out: Ptr, image: Ptr) => moments::each(&call, Cause::Modules);
     cuModuleLoadDataEx(out: Ptr, image: Ptr, count: c_uint, options: Ptr, values: Ptr) => moments::each(&call, Cause::Modules);
     cuModuleLoadFatBinary(out: Ptr, image: Ptr) => moments::each(&call, Cause::Modules);
-    cuModuleGetFunction(out: Ptr, module: Ptr, name: Ptr) => moments::first(&call, Cause::Modules, (module, text(name)), room::unseen);
+    cuModuleGetFunction(out: Ptr, module: Ptr, name: Ptr) => moments::search(&call, (module, text(name)));
     cuLibraryLoadData(out: Ptr, code: Ptr, jit: Ptr, jit_values: Ptr, jit_count: c_uint, options: Ptr, values: Ptr, count: c_uint) => moments::each(&call, Cause::Modules);
     cuLibraryLoadFromFile(out: Ptr, path: Ptr, jit: Ptr, jit_values: Ptr, jit_count: c_uint, options: Ptr, values: Ptr, count: c_uint) => moments::each(&call, Cause::Modules);
     cuLibraryGetModule(out: Ptr, library: Ptr) => moments::lookup(&call, library);
-    cuKernelGetFunction(out: Ptr, kernel: Ptr) => moments::lookup(&call, kernel);
-    cuFuncLoad(function: Ptr) => moments::lookup(&call, function);
-    cuLibraryGetKernel(out: Ptr, library: Ptr, name: Ptr) => moments::first(&call, Cause::Modules, (library, text(name)), room::unseen);
+    cuKernelGetFunction(out: Ptr, kernel: Ptr) => moments::lookup(&call, kernel), unless routine::lookup(kernel);
+    cuFuncLoad(function: Ptr) => moments::lookup(&call, function), unless routine::lookup(function);
+    cuLibraryGetKernel(out: Ptr, library: Ptr, name: Ptr) => moments::search(&call, (library, text(name)));
     cuModuleGetGlobal_v2(out: Ptr, bytes: Ptr, module: Ptr, name: Ptr) => moments::lookup(&call, module);
     cuLibraryGetGlobal(out: Ptr, bytes: Ptr, library: Ptr, name: Ptr) => moments::lookup(&call, library);
-    cuFuncGetAttribute(out: Ptr, attribute: c_int, function: Ptr) => moments::lookup(&call, function);
-    cuFuncSetAttribute(function: Ptr, attribute: c_int, value: c_int) => moments::lookup(&call, function);
-    cuKernelGetAttribute(out: Ptr, attribute: c_int, kernel: Ptr, device: CUdevice) => moments::lookup(&call, kernel);
-    cuKernelSetAttribute(attribute: c_int, value: c_int, kernel: Ptr, device: CUdevice) => moments::lookup(&call, kernel);
-    cuOccupancyMaxActiveBlocksPerMultiprocessor(out: Ptr, function: Ptr, threads: c_int, shared: usize) => moments::lookup(&call, function);
-    cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(out: Ptr, function: Ptr, threads: c_int, shared: usize, flags: c_uint) => moments::lookup(&call, function);
+    cuFuncGetAttribute(out: Ptr, attribute: c_int, function: Ptr) => moments::lookup(&call, function), unless routine::lookup(function);
+    cuFuncSetAttribute(function: Ptr, attribute: c_int, value: c_int) => moments::lookup(&call, function), unless routine::lookup(function);
+    cuKernelGetAttribute(out: Ptr, attribute: c_int, kernel: Ptr, device: CUdevice) => moments::lookup(&call, kernel), unless routine::lookup(kernel);
+    cuKernelSetAttribute(attribute: c_int, value: c_int, kernel: Ptr, device: CUdevice) => moments::lookup(&call, kernel), unless routine::lookup(kernel);
+    cuOccupancyMaxActiveBlocksPerMultiprocessor(out: Ptr, function: Ptr, threads: c_int, shared: usize) => moments::lookup(&call, function), unless routine::lookup(function);
+    cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(out: Ptr, function: Ptr, threads: c_int, shared: usize, flags: c_uint) => moments::lookup(&call, function), unless routine::lookup(function);
     cuModuleUnload(module: Ptr) => moments::unload(&call);
     cuLibraryUnload(library: Ptr) => moments::unload(&call);
     cuGraphExecDestroy(graph: Ptr) => moments::only(&call, Cause::Graphs);
@@ -230,10 +259,10 @@ hooks! { |call|
     cuGraphUpload / cuGraphUpload_ptsz(graph: Ptr, stream: CUstream) => moments::each(&call, Cause::Graphs);
 
     // These can too, and they show which per-thread streams are in use.
-    cuLaunchKernel / cuLaunchKernel_ptsz(function: Ptr, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr, extra: Ptr) => moments::first(&call, Cause::Launches, function, |_| lifecycle::queue(&call, call.stream(stream)));
-    cuLaunchCooperativeKernel / cuLaunchCooperativeKernel_ptsz(function: Ptr, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr) => moments::first(&call, Cause::Launches, function, |_| lifecycle::queue(&call, call.stream(stream)));
-    cuLaunchKernelEx / cuLaunchKernelEx_ptsz(launch: *const CUlaunchConfig, function: Ptr, arguments: Ptr, extra: Ptr) => moments::first(&call, Cause::Launches, function, |_| lifecycle::queue(&call, launch.as_ref().map_or(Stream::LEGACY, |launch| call.stream(launch.hStream))));
-    cuGraphLaunch / cuGraphLaunch_ptsz(graph: Ptr, stream: CUstream) => moments::first(&call, Cause::Graphs, graph, |_| lifecycle::queue(&call, call.stream(stream)));
+    cuLaunchKernel / cuLaunchKernel_ptsz(function: Ptr, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr, extra: Ptr) => moments::launch(&call, Cause::Launches, function, call.stream(stream)), unless routine::launch(Cause::Launches, function, Stream::from_raw(stream, default));
+    cuLaunchCooperativeKernel / cuLaunchCooperativeKernel_ptsz(function: Ptr, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr) => moments::launch(&call, Cause::Launches, function, call.stream(stream)), unless routine::launch(Cause::Launches, function, Stream::from_raw(stream, default));
+    cuLaunchKernelEx / cuLaunchKernelEx_ptsz(launch: *const CUlaunchConfig, function: Ptr, arguments: Ptr, extra: Ptr) => moments::launch(&call, Cause::Launches, function, stream_in(launch, default)), unless routine::launch(Cause::Launches, function, stream_in(launch, default));
+    cuGraphLaunch / cuGraphLaunch_ptsz(graph: Ptr, stream: CUstream) => moments::launch(&call, Cause::Graphs, graph, call.stream(stream)), unless routine::launch(Cause::Graphs, graph, Stream::from_raw(stream, default));
     cuMemcpyAsync / cuMemcpyAsync_ptsz(to: u64, from: u64, bytes: usize, stream: CUstream) => lifecycle::queue(&call, call.stream(stream));
     cuMemcpyHtoDAsync_v2 / cuMemcpyHtoDAsync_v2_ptsz(to: u64, from: Ptr, bytes: usize, stream: CUstream) => lifecycle::queue(&call, call.stream(stream));
     cuMemcpyDtoHAsync_v2 / cuMemcpyDtoHAsync_v2_ptsz(to: Ptr, from: u64, bytes: usize, stream: CUstream) => lifecycle::queue(&call, call.stream(stream));

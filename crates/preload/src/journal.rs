@@ -61,9 +61,14 @@ pub fn allocated(state: &'static State, birth: Birth) {
             recorder::allocated(state, birth);
         }
     }
-    if ATTENTION.load(Ordering::Relaxed) != 0 {
+    if wants_births() {
         attend(state, birth);
     }
+}
+
+#[inline]
+pub fn wants_births() -> bool {
+    ATTENTION.load(Ordering::Relaxed) != 0
 }
 
 /// Comes before the free itself, after which another thread may be given the address.

@@ -26,6 +26,7 @@ mod queries;
 mod recorder;
 mod resolve;
 mod room;
+mod routine;
 mod state;
 mod status;
 mod torch;

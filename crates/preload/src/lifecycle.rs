@@ -11,7 +11,7 @@ use ebbtide_manager::{Engine, process};
 use parking_lot::{Mutex, RwLock};
 
 use crate::hooks::Call;
-use crate::{keeper, moments, neighbours, recorder, room};
+use crate::{keeper, neighbours, recorder, room, routine};
 
 #[derive(Default)]
 pub struct Lifecycle {
@@ -126,7 +126,7 @@ pub unsafe fn create_context(
             // SAFETY: the driver has just put a context there.
             let context = unsafe { Context::from_raw(*out) };
             call.state.engine.note_context(context);
-            moments::note_context(context);
+            routine::note_context(context);
         }
         result
     };
@@ -156,7 +156,10 @@ fn ending(
         engine.end_context(
             context,
             || end() && has_ended(),
-            || call.state.direct.end_context(engine, context),
+            || {
+                routine::forget();
+                call.state.direct.end_context(engine, context)
+            },
         )
     })
 }

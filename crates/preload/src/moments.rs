@@ -1,18 +1,19 @@
 //! Decides which of the program's calls are weighed for the context. Weighing costs about 20 µs, so a
 //! call that programs repeat is weighed only the first time for each kernel, module or graph.
 
-use std::hash::BuildHasher;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
+use std::ffi::c_void;
+use std::hash::{BuildHasher, Hash};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use ebbtide_cuda::Context;
+use ebbtide_cuda::Stream;
 use ebbtide_cuda::sys::CUresult;
 use ebbtide_manager::{Cause, Engine, process};
 use foldhash::quality::FixedState;
 use parking_lot::Mutex;
 
 use crate::hooks::Call;
-use crate::room;
+use crate::{lifecycle, room, routine};
 
 /// Far above the kernels of a large program. Once they are used up, the rest is unexplained.
 const SLOTS: usize = 1 << 16;
@@ -23,18 +24,6 @@ const LEAST_EPOCH: Duration = Duration::from_secs(5);
 static SEEN: [AtomicU64; SLOTS] = [const { AtomicU64::new(0) }; SLOTS];
 /// Counts unloads, after which a kernel's handle may be another's.
 static EPOCH: AtomicU64 = AtomicU64::new(0);
-/// The latest of [`SEEN`], in few enough lines to stay in the processor's cache while a framework works.
-static LATEST: [AtomicU32; 256] = [const { AtomicU32::new(0) }; 256];
-/// Until a process has a second context, the driver need not be asked which is current.
-static SEVERAL_CONTEXTS: AtomicBool = AtomicBool::new(false);
-
-pub fn note_context(context: Context) {
-    static LAST: AtomicUsize = AtomicUsize::new(0);
-    let handle = context.as_raw() as usize;
-    if ![0, handle].contains(&LAST.swap(handle, Ordering::Relaxed)) {
-        SEVERAL_CONTEXTS.store(true, Ordering::Relaxed);
-    }
-}
 
 /// Weighs a call that may need memory.
 pub fn each(call: &Call<impl Fn() -> CUresult>, cause: Cause) -> CUresult {
@@ -54,54 +43,63 @@ pub fn unload(call: &Call<impl Fn() -> CUresult>) -> CUresult {
     {
         *began = Some(Instant::now());
         EPOCH.fetch_add(1, Ordering::Relaxed);
+        routine::forget();
     }
     only(call, Cause::Modules)
 }
 
 /// Weighs a question about a kernel or a module, the first of which may load it.
-#[inline(always)]
-pub fn lookup(call: &Call<impl Fn() -> CUresult>, handle: *mut std::ffi::c_void) -> CUresult {
-    first(call, Cause::Modules, handle, room::unseen)
+pub fn lookup(call: &Call<impl Fn() -> CUresult>, handle: *mut c_void) -> CUresult {
+    by_handle(&call.state.engine, Cause::Modules, handle, &|| {
+        room::unseen(call)
+    })
 }
 
-/// Runs `forward`, and weighs it if `subject` is new to the current context.
-#[inline(always)]
-pub fn first<F: Fn() -> CUresult>(
-    call: &Call<F>,
+/// The same for a search by name.
+pub fn search(call: &Call<impl Fn() -> CUresult>, subject: impl Hash) -> CUresult {
+    let (engine, forward) = (&call.state.engine, || room::unseen(call));
+    match is_first(engine, Cause::Modules, subject) {
+        Some(true) => engine.weigh(Cause::Modules, forward),
+        _ => forward(),
+    }
+}
+
+/// Weighs the first launch of a kernel or a graph.
+pub fn launch(
+    call: &Call<impl Fn() -> CUresult>,
     cause: Cause,
-    subject: impl std::hash::Hash,
-    forward: impl Fn(&Call<F>) -> CUresult,
+    handle: *mut c_void,
+    stream: Stream,
 ) -> CUresult {
-    let engine = &call.state.engine;
-    let several = SEVERAL_CONTEXTS.load(Ordering::Relaxed) && process::is_running();
-    let context = several.then(|| engine.driver().current_context());
+    by_handle(&call.state.engine, cause, handle, &|| {
+        lifecycle::queue(call, stream)
+    })
+}
+
+fn by_handle(
+    engine: &Engine,
+    cause: Cause,
+    handle: *mut c_void,
+    forward: &dyn Fn() -> CUresult,
+) -> CUresult {
+    let Some(is_first) = is_first(engine, cause, handle) else {
+        return forward();
+    };
+    routine::note(cause, handle);
+    if is_first {
+        engine.weigh(cause, forward)
+    } else {
+        forward()
+    }
+}
+
+/// Whether `subject` is new to the current context. With no context there is nothing to load into, so
+/// the call that does is still to come.
+fn is_first(engine: &Engine, cause: Cause, subject: impl Hash) -> Option<bool> {
+    let context = process::is_running().then(|| engine.driver().current_context())??;
     let age = engine.contexts_ended() + EPOCH.load(Ordering::Relaxed);
     let hash = FixedState::default().hash_one((cause as u8, subject, context, age));
-    let (latest, mark) = latest_of(hash);
-    if latest.load(Ordering::Relaxed) == mark {
-        return forward(call);
-    }
-    weigh_if_new(engine, cause, hash, &|| forward(call))
-}
-
-#[inline(always)]
-fn latest_of(hash: u64) -> (&'static AtomicU32, u32) {
-    (&LATEST[hash as usize % LATEST.len()], (hash >> 32) as u32)
-}
-
-#[cold]
-fn weigh_if_new(engine: &Engine, cause: Cause, hash: u64, call: &dyn Fn() -> CUresult) -> CUresult {
-    // With no context there is nothing to load into, so the call that does is still to come.
-    if !process::is_running() || engine.driver().current_context().is_none() {
-        return call();
-    }
-    let (latest, mark) = latest_of(hash);
-    latest.store(mark, Ordering::Relaxed);
-    if is_new(hash) {
-        engine.weigh(cause, call)
-    } else {
-        call()
-    }
+    Some(is_new(hash))
 }
 
 /// A slot holds a hash in its upper bits and its epoch in the lower, so stale ones are used again.

@@ -31,10 +31,12 @@ impl Real {
     /// Null if there is no driver, or if it lacks the call.
     #[inline]
     pub fn get(&self) -> *mut c_void {
-        if self.address.load(Ordering::Relaxed).is_null() {
+        let address = self.address.load(Ordering::Relaxed);
+        if address.is_null() {
             find_reals(0);
+            return self.address.load(Ordering::Relaxed);
         }
-        self.address.load(Ordering::Relaxed)
+        address
     }
 }
 

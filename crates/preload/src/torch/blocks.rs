@@ -7,6 +7,8 @@ use ebbtide_sites::SiteId;
 use foldhash::fast::FixedState;
 
 const BATCH: usize = 128;
+/// Freed blocks are swept out once they outnumber the live ones by this many.
+const SPARE_ENTRIES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Inner {
@@ -24,10 +26,15 @@ impl Inner {
     };
 }
 
+/// The count comes first, to share a cache line with the lock around it.
+#[repr(C)]
 pub struct Blocks {
-    changes: [(u64, Inner); BATCH],
     change_count: usize,
+    changes: [(u64, Inner); BATCH],
+    /// A freed block keeps its entry, since its address soon comes back. Every change is then the same
+    /// steps, which the processor can foresee.
     by_address: HashMap<u64, Inner, FixedState>,
+    sweep_above: usize,
 }
 
 impl Blocks {
@@ -35,6 +42,7 @@ impl Blocks {
         Self {
             changes: [(0, Inner::GONE); BATCH],
             change_count: 0,
+            sweep_above: 0,
             by_address: HashMap::with_hasher(FixedState::with_seed(0)),
         }
     }
@@ -56,17 +64,19 @@ impl Blocks {
     pub fn on(&mut self, card: u32) -> Vec<(u64, Inner)> {
         self.catch_up();
         let all = self.by_address.iter().map(|(&at, &block)| (at, block));
-        all.filter(|(_, block)| block.card == card).collect()
+        all.filter(|(_, block)| block.bytes > 0 && block.card == card)
+            .collect()
     }
 
+    #[cold]
     #[inline(never)]
     fn catch_up(&mut self) {
         for &(address, block) in &self.changes[..std::mem::take(&mut self.change_count)] {
-            if block.bytes == 0 {
-                self.by_address.remove(&address);
-            } else {
-                self.by_address.insert(address, block);
-            }
+            self.by_address.insert(address, block);
+        }
+        if self.by_address.len() > self.sweep_above {
+            self.by_address.retain(|_, block| block.bytes > 0);
+            self.sweep_above = 2 * self.by_address.len() + SPARE_ENTRIES;
         }
     }
 }
@@ -95,5 +105,22 @@ mod tests {
             assert_eq!(blocks.on(0), []);
             assert_eq!(blocks.on(1), [(512, block(1, 1))]);
         }
+    }
+
+    #[test]
+    fn freed_addresses_do_not_pile_up() {
+        let kept = Inner {
+            bytes: 512,
+            site: 7,
+            card: 0,
+        };
+        let mut blocks = Blocks::new();
+        blocks.insert(0, kept);
+        for address in 1..100_000 {
+            blocks.insert(512 * address, kept);
+            blocks.remove(512 * address);
+        }
+        assert_eq!(blocks.on(0), [(0, kept)]);
+        assert!(blocks.by_address.len() < 2 * SPARE_ENTRIES);
     }
 }

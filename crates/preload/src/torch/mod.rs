@@ -15,8 +15,7 @@ use ebbtide_sites::SiteId;
 
 use self::blocks::{Blocks, Inner};
 use crate::journal::{self, Birth};
-use crate::state::{self, State};
-use crate::{census, resolve};
+use crate::{census, resolve, state};
 
 /// How the ledger names it.
 pub const LIBRARY: &str = "PyTorch";
@@ -60,13 +59,8 @@ pub unsafe extern "C-unwind" fn report(
     held: usize,
     device: Device,
 ) {
-    if device.kind == CUDA
-        && process::is_running()
-        && let Some(state) = state::built().filter(|state| state.hooked)
-    {
-        let _ = catch_unwind(std::panic::AssertUnwindSafe(|| {
-            note(state, address, bytes, device.index as usize)
-        }));
+    if device.kind == CUDA && process::is_running() {
+        let _ = catch_unwind(|| note(address, bytes, device.index as usize));
     }
     if let Some(real) = real() {
         // SAFETY: these are its caller's arguments.
@@ -75,8 +69,8 @@ pub unsafe extern "C-unwind" fn report(
 }
 
 #[inline]
-fn note(state: &'static State, address: u64, bytes: i64, card: usize) {
-    if !(HEARD.load(Ordering::Relaxed) || (bytes > 0 && first_block(state, address, card))) {
+fn note(address: u64, bytes: i64, card: usize) {
+    if !(HEARD.load(Ordering::Relaxed) || first_block(address, bytes, card)) {
         return;
     }
     if bytes <= 0 {
@@ -90,12 +84,19 @@ fn note(state: &'static State, address: u64, bytes: i64, card: usize) {
         card: card as u32,
     };
     BLOCKS.lock().insert(address, block);
-    journal::allocated(state, Birth::on(card, address, bytes, Stream::LEGACY, site));
+    if journal::wants_births()
+        && let Some(state) = state::built()
+    {
+        journal::allocated(state, Birth::on(card, address, bytes, Stream::LEGACY, site));
+    }
 }
 
 /// Says whether it is the caching allocator that speaks: another's blocks are counted already.
 #[cold]
-fn first_block(state: &'static State, address: u64, card: usize) -> bool {
+fn first_block(address: u64, bytes: i64, card: usize) -> bool {
+    let Some(state) = state::built().filter(|state| state.hooked && bytes > 0) else {
+        return false;
+    };
     let ordered = state
         .engine
         .block_at(address)
