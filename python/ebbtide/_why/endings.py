@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from ebbtide import _native
 from ebbtide._adapters import torch
@@ -42,35 +42,40 @@ def watch_exit() -> None:
     atexit.register(_report_last_value)
 
 
-def _text(error: object) -> str:
+class _Message(NamedTuple):
+    text: str = ""
+    is_report: bool = False
+
+
+def _message(error: object) -> _Message:
     """The report, a line of advice, or nothing for an exception that is not our affair."""
     if not isinstance(error, BaseException) or isinstance(error, KeyboardInterrupt | SystemExit):
-        return ""
+        return _Message()
     try:
         from ebbtide._why import refusals
 
         if refusal := refusals.find(error):
             from ebbtide._why import report
 
-            text = report.text(refusal, error)
-            _native.note_reported()
-            return text
-        return torch.advice_on(refusals.messages(error))
+            return _Message(report.text(refusal, error), is_report=True)
+        return _Message(torch.advice_on(refusals.messages(error)))
     except Exception as failure:
         say_once(f"could not write the out-of-memory report: {failure!r}")
-    return ""
+    return _Message()
 
 
-def _write(text: str) -> None:
-    if text:
-        # Standard error may be closed, or None.
+def _write(message: _Message) -> None:
+    if message.text:
+        # Standard error may be closed, or None. The library then makes its own report at exit.
         with suppress(Exception):
-            sys.stderr.write(text)
+            sys.stderr.write(message.text)
             sys.stderr.flush()
+            if message.is_report:
+                _native.note_reported()
 
 
 def _report(error: object) -> None:
-    _write(_text(error))
+    _write(_message(error))
 
 
 def _report_last(error: object) -> None:
@@ -101,14 +106,14 @@ def watch_tracebacks(shell: Any) -> None:
         global _looked_at
         if (error := sys.exc_info()[1]) is not None:
             _looked_at = id(error)
-        text = ""
+        message = _Message()
         # Stopping a slow search must not cost the user the traceback.
         with suppress(KeyboardInterrupt):
-            text = _text(error)
+            message = _message(error)
         try:
             return show(*arguments, **options)
         finally:
-            _write(text)
+            _write(message)
 
     shell.showtraceback = showtraceback
 

@@ -198,3 +198,8 @@ def test_a_console_prints_its_own_tracebacks_and_the_report_follows(python):
 def test_a_hook_that_ends_in_pythons_own_gets_one_report(python):
     text = "sys.excepthook = lambda *failure: sys.__excepthook__(*failure)\nstep()"
     assert_names_the_batch(python.under_run(program(text), status=1))
+
+
+def test_with_no_sys_stderr_the_library_reports_at_exit(python):
+    outcome = python.under_run(program("sys.stderr = None\nstep()"), status=1)
+    assert "asked for 700.0 MiB" in report_of(outcome)
