@@ -43,7 +43,14 @@ WORKLOADS = {
         Workload(array_workloads.numba_allocate, "Numba allocate + delete", ALL, 1, target=1 / 3),
         Workload(array_workloads.cupy_signal, "CuPy FFT and sort, varying shapes", AUTO),
         Workload(array_workloads.jax_train, "JAX jitted training step", AUTO),
-        Workload(array_workloads.numba_kernels, "Numba kernel loop", BOTH),
+        Workload(
+            array_workloads.numba_kernels,
+            "Numba kernel loop",
+            (*BOTH, CONTROL),
+            1,
+            starts=5,
+            teams=2,
+        ),
         Workload(
             torch_workloads.gpt2_train,
             "GPT-2 training step, varying lengths",

@@ -19,8 +19,8 @@ METHOD = (
     " that falls on few slices. The run of long steps is one slice: a long step, and the first"
     " micro-batch and update of the next, after a warm-up step and before a trim. Peak held is"
     f" NVML's figure for the process, context included, read every {SAMPLE_S * 1000:.0f} ms during"
-    " the timed runs. The GPT-2 workloads have several teams, and their spread is the range of the"
-    " teams' medians. The others' is the 95% interval of one team's median."
+    " the timed runs. Workloads with a control have several teams, and their spread is the range of"
+    " the teams' medians. The others' is the 95% interval of one team's median."
     " In every variant JAX uses cuBLAS, with no preallocation or autotuning."
 )
 _HEADER = (

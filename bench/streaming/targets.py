@@ -137,22 +137,29 @@ def reduction(report: Report, data: Data) -> None:
 def small_arrays(report: Report) -> None:
     arrays = [np.full(1024, number, np.float32) for number in range(1000)]
 
-    def milliseconds(name: str, upload: Callable[[], list[Any]]) -> float:
+    pool = cupy.cuda.MemoryPool()
+
+    def one_by_one() -> list[Any]:
+        with cupy.cuda.using_allocator(pool.malloc):
+            return [cupy.asarray(each) for each in arrays]
+
+    def milliseconds(upload: Callable[[], list[Any]]) -> float:
         found: list[Any] = []
 
         def timed() -> None:
             found.extend(upload())
             sides.wait()
 
-        times = []
-        for _ in range(10):
-            found.clear()
-            times.append(seconds(timed))
+        time_s = seconds(timed)
         if not np.array_equal([each.get() for each in found], arrays):
-            raise AssertionError(f"the results of {name} are not NumPy's")
-        return report.add(f"1,000 arrays of 4 KiB: {name}", 1000 * min(times), "ms")
+            raise AssertionError("the uploaded arrays are not NumPy's")
+        return 1000 * time_s
 
-    with sides.stock_pool():
-        theirs = milliseconds("cupy.asarray", lambda: [cupy.asarray(each) for each in arrays])
-    ours = milliseconds("upload", lambda: ebbtide.upload(arrays, framework="cupy"))
+    # They take turns, since the host's pace changes from moment to moment.
+    uploads = one_by_one, lambda: ebbtide.upload(arrays, framework="cupy")
+    turns = [[milliseconds(upload) for upload in uploads] for _ in range(20)]
+    theirs, ours = (
+        report.add(f"1,000 arrays of 4 KiB: {name}", min(times), "ms")
+        for name, times in zip(("cupy.asarray", "upload"), zip(*turns, strict=True), strict=True)
+    )
     report.judge("1,000 arrays of 4 KiB: cupy.asarray / upload", theirs / ours, 5)
