@@ -48,22 +48,25 @@ pub fn launch(cause: Cause, handle: *mut c_void, stream: Stream) -> bool {
 pub fn note(cause: Cause, handle: *mut c_void) {
     if !SEVERAL_CONTEXTS.load(Ordering::Relaxed) {
         let (slot, key) = slot(cause, handle);
-        slot.store(key, Ordering::Relaxed);
+        slot.store(key, Ordering::SeqCst);
+        // A second context may have come meanwhile, and cleared the table before that store.
+        if SEVERAL_CONTEXTS.load(Ordering::SeqCst) {
+            slot.store(0, Ordering::Relaxed);
+        }
     }
 }
 
 /// Call when a handle may need loading again, or may have become another's. A call that races with this
 /// goes unweighed at worst.
 pub fn forget() {
-    KEYS.iter()
-        .for_each(|slot| slot.store(0, Ordering::Relaxed));
+    KEYS.iter().for_each(|slot| slot.store(0, Ordering::SeqCst));
 }
 
 pub fn note_context(context: Context) {
     static LAST: AtomicUsize = AtomicUsize::new(0);
     let handle = context.as_raw() as usize;
     if ![0, handle].contains(&LAST.swap(handle, Ordering::Relaxed))
-        && !SEVERAL_CONTEXTS.swap(true, Ordering::Relaxed)
+        && !SEVERAL_CONTEXTS.swap(true, Ordering::SeqCst)
     {
         forget();
     }

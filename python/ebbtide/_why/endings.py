@@ -69,9 +69,9 @@ def _write(message: _Message) -> None:
         # Standard error may be closed, or None. The library then makes its own report at exit.
         with suppress(Exception):
             sys.stderr.write(message.text)
-            sys.stderr.flush()
             if message.is_report:
                 _native.note_reported()
+            sys.stderr.flush()
 
 
 def _report(error: object) -> None:
