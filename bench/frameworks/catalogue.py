@@ -10,6 +10,7 @@ STOCK = "stock"
 # Stock a second time, which shows how much of a ratio is noise.
 CONTROL = "none: stock again"
 RECORDING = "auto, with `--record`"
+INSTALLED = "auto, with `install()` alone"
 # The other variants are values of `--pool`. CuPy and JAX are pooled under both alike.
 AUTO, ALL, BOTH = (STOCK, "auto"), (STOCK, "all"), (STOCK, "auto", "all")
 
@@ -28,7 +29,9 @@ class Workload:
     # The most that its time may be, as a multiple of stock's.
     target: float = 1.02
 
-    def target_of(self, variant: str) -> float:
+    def target_of(self, variant: str) -> float | None:
+        if variant == CONTROL:
+            return None
         return 1.05 if variant == RECORDING else self.target
 
     @property
@@ -39,14 +42,26 @@ class Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload(array_workloads.cupy_allocate, "CuPy allocate + delete", AUTO, 3, target=1.25),
+        Workload(
+            array_workloads.cupy_allocate,
+            "CuPy allocate + delete",
+            (*AUTO, INSTALLED),
+            3,
+            target=1.25,
+        ),
         Workload(array_workloads.numba_allocate, "Numba allocate + delete", ALL, 1, target=1 / 3),
-        Workload(array_workloads.cupy_signal, "CuPy FFT and sort, varying shapes", AUTO),
+        Workload(
+            array_workloads.cupy_signal,
+            "CuPy FFT and sort, varying shapes",
+            (*AUTO, INSTALLED, CONTROL),
+            2,
+            starts=5,
+        ),
         Workload(array_workloads.jax_train, "JAX jitted training step", AUTO),
         Workload(
             array_workloads.numba_kernels,
             "Numba kernel loop",
-            (*BOTH, CONTROL),
+            (*BOTH, INSTALLED, CONTROL),
             1,
             starts=5,
             teams=2,

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .catalogue import CONTROL, RECORDING, STOCK
+from .catalogue import CONTROL, INSTALLED, RECORDING, STOCK
 
 _SETTINGS = {
     "PYTHONFAULTHANDLER": "1",
@@ -53,7 +53,8 @@ class Worker:
         self._folder = tempfile.TemporaryDirectory()
         recording = ["--record", f"{self._folder.name}/recording"]
         options = recording if variant == RECORDING else ["--pool", variant]
-        launcher = [] if variant in (STOCK, CONTROL) else ["ebbtide", "run", *options, "--"]
+        is_bare = variant in (STOCK, CONTROL, INSTALLED)
+        launcher = [] if is_bare else ["ebbtide", "run", *options, "--"]
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (`__exit__` closes it)
         self._child = subprocess.Popen(
             [*launcher, sys.executable, "-m", "frameworks.worker", workload, variant],

@@ -41,7 +41,7 @@ def _peak(runs: Runs) -> str:
     return f"{peak_bytes >> 20} MiB" if peak_bytes else "unknown"
 
 
-def _cells(target: float, stock: Runs, managed: Runs) -> list[str]:
+def _cells(target: float | None, stock: Runs, managed: Runs) -> list[str]:
     stock_s, managed_s = ([run["unit_s"] for run in runs] for runs in (stock, managed))
     medians = statistics.median(stock_s), statistics.median(managed_s)
     teams: dict[int, list[float]] = {}
@@ -62,7 +62,7 @@ def _cells(target: float, stock: Runs, managed: Runs) -> list[str]:
         f"{ratio:.3f}",
         f"{min(spread):.3f} to {max(spread):.3f}",
         f"{sum(managed_s) / sum(stock_s):.3f}",
-        verdict(f"≤ {target:.3g}", ratio <= target),
+        "" if target is None else verdict(f"≤ {target:.3g}", ratio <= target),
         _peak(stock),
         _peak(managed),
     ]

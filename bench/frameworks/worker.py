@@ -9,7 +9,7 @@ import time
 from importlib import import_module
 from typing import Any
 
-from .catalogue import CONTROL, STOCK, WORKLOADS
+from .catalogue import CONTROL, INSTALLED, STOCK, WORKLOADS
 from .cores import pin_threads
 from .remote import Worker
 
@@ -25,6 +25,8 @@ def main(name: str, variant: str) -> None:
 
     # A little ahead of the parent's deadlines, so that a hang shows its stacks.
     faulthandler.dump_traceback_later(Worker.START_S - 5, exit=True)
+    if variant == INSTALLED:
+        import_module("ebbtide").install()
     program = WORKLOADS[name].set_up()
     for call in [program.warm_up] if program.warm_up else program.slices:
         call()
