@@ -47,6 +47,9 @@ def available(card: int) -> int:
 def ask_for_room(card: int, nbytes: int) -> bool:
     """Asks the user's other processes on a card to trim. Says whether a retry is worth it."""
 
+def has_limit(card: int) -> bool:
+    """Measures nothing, unlike `stats`."""
+
 def set_limit(card: int | None, size: str | None) -> None:
     """With no card, for every card: that starts no driver. With no size, lifts the limit."""
 

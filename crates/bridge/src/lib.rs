@@ -99,6 +99,7 @@ pub struct Bridge {
     pub trim: extern "C" fn(wait_s: f64, &mut u64) -> i32,
     pub available: extern "C" fn(card: i32, &mut u64) -> i32,
     pub ask_for_room: extern "C" fn(card: i32, bytes: u64) -> bool,
+    pub has_limit: extern "C" fn(card: i32) -> bool,
     pub set_limit: unsafe extern "C" fn(card: i32, size_or_null: *const c_char) -> i32,
     pub set_keeper: extern "C" fn(Option<Keeper>),
     pub wait_until_idle: extern "C" fn(wait_s: f64) -> bool,

@@ -148,6 +148,11 @@ impl Engine {
         self.default_limit.ever_set.load(Ordering::Relaxed)
     }
 
+    /// Whether a card has a limit now. It measures nothing.
+    pub fn has_limit(&self, card: usize) -> bool {
+        self.may_be_limited() && self.card(card).is_ok_and(|it| it.limit_bytes().is_some())
+    }
+
     /// Sets or lifts the limit of one card, or of all. Live memory past it stays, and the rest goes.
     /// It is the process's own, and those that it shares go on binding.
     pub fn set_limit(&self, card: Option<usize>, size: Option<Size>) -> Result<(), Error> {

@@ -26,6 +26,7 @@ static BRIDGE: Bridge = Bridge {
     trim,
     available,
     ask_for_room,
+    has_limit,
     set_limit,
     set_keeper: keeper::set,
     wait_until_idle,
@@ -135,6 +136,15 @@ extern "C" fn available(card: i32, bytes: &mut u64) -> i32 {
         *bytes = state.engine.available(one_card(card)?)?;
         Ok(())
     })
+}
+
+extern "C" fn has_limit(card: i32) -> bool {
+    let mut found = false;
+    entry(|state| {
+        found = state.engine.has_limit(one_card(card)?);
+        Ok(())
+    });
+    found
 }
 
 extern "C" fn ask_for_room(card: i32, bytes: u64) -> bool {

@@ -103,6 +103,12 @@ fn ask_for_room(py: Python<'_>, card: i32, nbytes: &Bound<'_, PyAny>) -> PyResul
 }
 
 #[pyfunction]
+fn has_limit(py: Python<'_>, card: i32) -> PyResult<bool> {
+    let bridge = bridge()?;
+    Ok(py.detach(|| (bridge.has_limit)(card)))
+}
+
+#[pyfunction]
 fn set_limit(py: Python<'_>, card: Option<u16>, size: Option<&str>) -> PyResult<()> {
     size.map(parsed::<Size>).transpose()?;
     let (bridge, size) = (bridge()?, size.map(CString::new).transpose()?);
@@ -129,8 +135,8 @@ mod _native {
     use super::library::{Error, NoDriver, OutOfMemory, open};
     #[pymodule_export]
     use super::{
-        ask_for_room, available, card_count, configure, current_card, format_size, parse_size,
-        set_limit, settings, stats, trim,
+        ask_for_room, available, card_count, configure, current_card, format_size, has_limit,
+        parse_size, set_limit, settings, stats, trim,
     };
 
     #[pymodule_init]

@@ -77,18 +77,16 @@ class NumbaAdapter(Adapter):
         memalloc = api.NumbaCUDAMemoryManager.memalloc
         no_room = api.binding.CUresult.CUDA_ERROR_OUT_OF_MEMORY
 
-        def attempt(manager: Any, size: int) -> Any:
-            if limited and (refusal := Limit.of(manager).refusal(size)):
-                raise out_of_memory(api, refusal)
-            return memalloc(manager, size)
-
+        # It is one frame, since each is dear once a driver call has left the caches cold.
         @functools.wraps(memalloc)
         def climbing(manager: Any, size: int) -> Any:
-            self._count()
+            self._allocations += 1
             rungs = None
             while True:
                 try:
-                    return attempt(manager, size)
+                    if limited and (refusal := Limit.of(manager).refusal(size)):
+                        raise out_of_memory(api, refusal)
+                    return memalloc(manager, size)
                 except api.CudaAPIError as error:
                     if error.code != no_room:
                         raise

@@ -28,11 +28,11 @@ class Limit:
     def refusal(self, size: int) -> str | None:
         """Why `size` more is too much, or None if it is admitted."""
         try:
-            stats = _native.stats(self._card)
-            limit_bytes = stats["limit_bytes"]
+            # The statistics ask NVML, which takes longer than the allocation does.
+            stats = _native.stats(self._card) if _native.has_limit(self._card) else {}
         except _native.Error:
-            limit_bytes = None
-        if limit_bytes is not None:
+            stats = {}
+        if (limit_bytes := stats.get("limit_bytes")) is not None:
             room = limit_bytes - (stats["held_bytes"] or 0)
             if size > room - self._most_bytes:
                 self._most_bytes = self._held_bytes()

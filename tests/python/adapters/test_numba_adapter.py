@@ -93,6 +93,23 @@ def test_the_limit_binds(managed, pool):
     managed(numba(program), pool=pool, limit="256MiB")
 
 
+def test_with_no_limit_an_allocation_measures_nothing(python):
+    program = """
+        import ctypes
+        calls = ctypes.CDLL("libcuda.so.1").ebbtide_sim_calls
+        def measurements():
+            before = calls(b"cuMemGetInfo_v2")
+            for _ in range(3): array(64)
+            return calls(b"cuMemGetInfo_v2") - before
+        kept = array(1)
+        assert measurements() == 0
+        with ebbtide.limit("900MiB"):
+            assert measurements() > 0
+        assert measurements() == 0
+    """
+    python.installed(numba(program))
+
+
 @each_pool
 def test_closing_frees_live_arrays_and_the_program_goes_on(managed, pool):
     program = """
