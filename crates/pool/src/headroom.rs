@@ -5,6 +5,7 @@
 //! every iteration. While that takes a noticeable share of the program's time the pool earns a budget,
 //! which it spends on new pages until the loop needs neither.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use crate::Usage;
@@ -17,6 +18,9 @@ const EARNED_DIVISOR: u64 = 24;
 const SMALL_POOL_EARNED_BYTES: u64 = 256 << 20;
 /// For this long after a shortage there is no slack.
 const SHORT_FOR: Duration = Duration::from_secs(10);
+
+/// A pool that grows again after a release takes up to this much in large steps.
+const REGROWTH_BYTES: u64 = 512 << 20;
 
 // About what the driver takes. Times are not measured, so that a thread that stalls earns nothing.
 pub(crate) const PLAN_COST: Duration = Duration::from_micros(60);
@@ -37,6 +41,9 @@ pub(crate) struct Headroom {
     budget_bytes: u64,
     /// Once pages have been released, the all-time peak no longer says what the program needs.
     recent_peak_bytes: Option<u64>,
+    /// What the pool held after the latest run of releases, up to what it held before.
+    released: Range<u64>,
+    has_planned_since_release: bool,
 }
 
 impl Headroom {
@@ -59,17 +66,31 @@ impl Headroom {
     }
 
     /// Idle pages mean that the program has changed phase, so its history no longer applies.
-    pub fn note_release(&mut self, usage: &Usage) {
+    pub fn note_release(&mut self, bytes: u64, usage: &Usage) {
+        if std::mem::take(&mut self.has_planned_since_release) {
+            self.released.end = usage.held_bytes + bytes;
+        }
+        self.released.start = usage.held_bytes;
         (self.cost, self.budget_bytes) = (Duration::ZERO, 0);
         self.recent_peak_bytes = Some(usage.held_bytes);
     }
 
-    pub fn note_live(&mut self, live_bytes: u64) {
+    pub fn note_plan(&mut self, live_bytes: u64) {
+        self.has_planned_since_release = true;
         self.recent_peak_bytes = self.recent_peak_bytes.map(|peak| peak.max(live_bytes));
     }
 
     fn peak_bytes(&self, usage: &Usage) -> u64 {
         (usage.peak_live_bytes).min(self.recent_peak_bytes.unwrap_or(u64::MAX))
+    }
+
+    /// If `bytes` more would take back released memory: how much the pool has back already, and how
+    /// much it would still lack. A server that wakes asks for the same again, with a client waiting.
+    pub fn regrowth(&self, bytes: u64, usage: &Usage) -> Option<(u64, u64)> {
+        let Range { start, end } = self.released;
+        let (end, held_bytes) = (end.min(start + REGROWTH_BYTES), usage.held_bytes);
+        ((start..end).contains(&held_bytes))
+            .then(|| (held_bytes - start, end.saturating_sub(held_bytes + bytes)))
     }
 
     pub fn is_short(&self) -> bool {

@@ -147,7 +147,7 @@ impl Pool {
             (self.peak_run_count).max(self.free.large_run_count(movable_by) as u64);
 
         let mut missing = bytes - extension.run.bytes;
-        self.headroom.note_live(self.usage.live_bytes + bytes);
+        self.headroom.note_plan(self.usage.live_bytes + bytes);
         if growth == Growth::Least {
             self.note_shortage();
         }
@@ -266,15 +266,10 @@ impl Pool {
     /// How many bytes to map beyond the request. The driver's first call after a pause costs as
     /// much as five pages, so a pool with little unused memory grows in larger steps.
     fn ahead_bytes(&self, bytes: u64, missing: u64) -> u64 {
-        if Zone::for_size(bytes) == Zone::Small || self.headroom.is_short() {
-            return 0;
-        }
         let held = self.space.held_bytes() + missing;
         let unused =
             (self.usage.held_bytes + missing).saturating_sub(self.usage.live_bytes + bytes);
-        (held / GROW_AHEAD_DIVISOR)
-            .saturating_sub(unused)
-            .min(MAX_OVERSHOOT_BYTES - MAX_PAGE_BYTES)
+        (held / GROW_AHEAD_DIVISOR).saturating_sub(unused)
     }
 
     /// The sizes of the pages to create for the `missing` part of a block of `bytes`.
@@ -291,11 +286,15 @@ impl Pool {
         };
         let pages = MIN_PAGES[zone as usize].max(MIN_PAGES_PER_RUN * runs);
         let size = page_size((zone_bytes / pages).min(bytes.max(zone_bytes / SHARED_PAGE_DIVISOR)));
-        let ahead_bytes = if growth == Growth::Ample {
-            self.ahead_bytes(bytes, missing)
-        } else {
-            0
-        };
+        let (mut size, mut ahead_bytes) = (size, 0);
+        if (growth, zone) == (Growth::Ample, Zone::Large) && !self.headroom.is_short() {
+            // Each step of a regrowth doubles it.
+            if let Some((back, lacking)) = self.headroom.regrowth(missing, &self.usage) {
+                (size, ahead_bytes) = (size.max(page_size(back + missing)), back.min(lacking));
+            }
+            ahead_bytes = (ahead_bytes.max(self.ahead_bytes(bytes, missing)))
+                .min(MAX_OVERSHOOT_BYTES - MAX_PAGE_BYTES);
+        }
         let ahead = std::iter::repeat_n(size, (ahead_bytes / size) as usize);
         if bytes < size && growth == Growth::Ample {
             return ahead.chain([size]).collect();

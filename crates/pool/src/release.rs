@@ -71,7 +71,7 @@ impl Pool {
         self.space.remove_page(page);
         self.space.set_unmapped(page);
         self.update_held();
-        self.headroom.note_release(&self.usage);
+        self.headroom.note_release(page.bytes, &self.usage);
         self.peak_run_count = 0;
     }
 

@@ -81,3 +81,20 @@ fn an_old_peak_allows_no_slack_once_its_pages_have_gone() {
     churn(&mut stream, 64, Duration::from_millis(20));
     assert!(stream.pool.usage().held_bytes <= 8 * 64 * MIB);
 }
+
+#[test]
+fn a_pool_that_has_been_idle_grows_back_in_large_steps_and_no_further() {
+    let mut stream = OneStream::new();
+    let mut serve = |count: usize| {
+        stream.mapped_pages = 0;
+        let blocks: Vec<_> = (0..count).map(|_| stream.allocate(3 * MIB)).collect();
+        let figures = (stream.mapped_pages, stream.pool.usage().held_bytes);
+        blocks.into_iter().for_each(|block| stream.free(block));
+        stream.trim();
+        figures
+    };
+    let (first, again) = (serve(100), serve(100));
+    assert!(again.0 < first.0 / 3, "{first:?}, then {again:?}");
+    assert!(again.1 <= first.1 + 16 * MIB, "{first:?}, then {again:?}");
+    assert!(serve(1).1 <= 4 * MIB);
+}

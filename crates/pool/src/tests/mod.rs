@@ -17,6 +17,7 @@ struct OneStream {
     pool: Pool,
     arena: ArenaId,
     moved_pages: usize,
+    mapped_pages: usize,
 }
 
 impl OneStream {
@@ -26,6 +27,7 @@ impl OneStream {
             arena: pool.add_arena(),
             pool,
             moved_pages: 0,
+            mapped_pages: 0,
         }
     }
 
@@ -35,6 +37,7 @@ impl OneStream {
         self.pool.allocate(request).unwrap_or_else(|| {
             let plan = self.pool.plan(request, Growth::Ample, u64::MAX).unwrap();
             self.moved_pages += plan.slots().iter().filter_map(|slot| slot.from).count();
+            self.mapped_pages += plan.slots().len();
             self.pool.commit(plan)
         })
     }
