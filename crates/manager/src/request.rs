@@ -19,6 +19,14 @@ pub enum Ordering {
     Synchronous,
 }
 
+impl Ordering {
+    /// Whether the block's own stream may reuse it at once, and others only after a context fence.
+    #[inline(always)]
+    pub(crate) fn is_affine(self) -> bool {
+        matches!(self, Self::StreamAffine(_) | Self::Tensor(_))
+    }
+}
+
 /// A request for a pooled block.
 #[derive(Clone, Copy, Debug)]
 pub struct Request {

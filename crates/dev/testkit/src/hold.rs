@@ -23,21 +23,31 @@ pub struct Hold(Sender<()>);
 impl Hold {
     /// Queues the hold. A default stream needs a current context.
     pub fn new(stream: Stream) -> Self {
+        Self(Self::queue(stream, DEADLINE))
+    }
+
+    /// Queues a hold that nothing ends early.
+    pub fn lasting(stream: Stream, duration: Duration) {
+        std::mem::forget(Self::queue(stream, duration));
+    }
+
+    fn queue(stream: Stream, duration: Duration) -> Sender<()> {
         type Callback = unsafe extern "C" fn(*mut c_void);
         type Launch = unsafe extern "C" fn(CUstream, Callback, *mut c_void) -> CUresult;
 
         unsafe extern "C" fn wait(data: *mut c_void) {
             // SAFETY: `data` is the box made below, and the driver calls this once.
-            let released = unsafe { Box::from_raw(data.cast::<Receiver<()>>()) };
-            let _ = released.recv_timeout(DEADLINE);
+            let (released, duration) =
+                *unsafe { Box::from_raw(data.cast::<(Receiver<()>, Duration)>()) };
+            let _ = released.recv_timeout(duration);
         }
 
         let (release, released) = mpsc::channel::<()>();
-        let data = Box::into_raw(Box::new(released)).cast();
+        let data = Box::into_raw(Box::new((released, duration))).cast();
         // SAFETY: that is its signature, and a `Stream` is alive while in use.
         let code = unsafe { function::<Launch>(c"cuLaunchHostFunc")(stream.as_raw(), wait, data) };
         assert_eq!(code, CUDA_SUCCESS, "cuLaunchHostFunc failed");
-        Self(release)
+        release
     }
 }
 

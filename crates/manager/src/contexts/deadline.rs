@@ -20,6 +20,15 @@ impl Deadline {
         }
     }
 
+    /// Long enough for a fence to pass through an idle GPU, and about what one new page costs. It
+    /// never sleeps, which would take longer than that.
+    pub fn for_an_idle_gpu() -> Self {
+        Self {
+            pause: Duration::ZERO,
+            ..Self::after(Duration::from_micros(100))
+        }
+    }
+
     pub fn remaining(&self) -> Duration {
         self.at.saturating_duration_since(Instant::now())
     }

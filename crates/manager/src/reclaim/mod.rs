@@ -40,9 +40,11 @@ enum Stage {
     Spill,
     /// What streams that have captured keep for their graphs. CuPy's own pool lets go of it too.
     GraphMemory,
+    /// Pending frees again, for as long as the GPU takes, as with a collective whose peer is late.
+    BusyGpu,
 }
 
-const STAGES: [Stage; 8] = [
+const STAGES: [Stage; 9] = [
     Stage::FreePages,
     Stage::PendingFrees,
     Stage::Frameworks(Demand::Caches),
@@ -51,6 +53,7 @@ const STAGES: [Stage; 8] = [
     Stage::Neighbours,
     Stage::Spill,
     Stage::GraphMemory,
+    Stage::BusyGpu,
 ];
 
 impl Stage {
@@ -58,7 +61,9 @@ impl Stage {
     fn is_costly(self) -> bool {
         matches!(
             self,
-            Self::Frameworks(Demand::Garbage | Demand::WorkAreas) | Self::GraphMemory
+            Self::Frameworks(Demand::Garbage | Demand::WorkAreas)
+                | Self::GraphMemory
+                | Self::BusyGpu
         )
     }
 }
@@ -70,6 +75,11 @@ pub(crate) trait Refused {
     fn retry(&mut self, deadline: &mut Deadline) -> bool;
 
     fn retry_on_host(&mut self, _spill: &Spill) -> bool {
+        false
+    }
+
+    /// Whether the program would, without us, have waited for that memory in a `cuMemFree`.
+    fn waits_for_a_busy_gpu(&self) -> bool {
         false
     }
 
@@ -171,6 +181,7 @@ impl Reclaimer {
         request: &mut dyn Refused,
     ) -> bool {
         let no_wait = || Deadline::after(Duration::ZERO);
+        let may_wait = matches!(stage, Stage::BusyGpu) && request.waits_for_a_busy_gpu();
         let mut use_own_memory = |deadline: &mut Deadline| {
             self.cards.finish_deferred_frees();
             let index = card.device().index();
@@ -203,6 +214,7 @@ impl Reclaimer {
                 let retry = || self.waiting_for_the_gpu(&mut use_own_memory);
                 self.neighbours.ask(card, bytes, retry)
             }
+            Stage::BusyGpu if may_wait => self.until_the_gpu_catches_up(card, use_own_memory),
             Stage::Spill => request.retry_on_host(&self.spill),
             Stage::GraphMemory
                 if self.contexts.ever_captured()
@@ -213,7 +225,32 @@ impl Reclaimer {
                 self.waiting_for_the_gpu(|deadline| request.retry(deadline))
                     || request.retry_on_host(&self.spill)
             }
-            Stage::GraphMemory => false,
+            Stage::GraphMemory | Stage::BusyGpu => false,
+        }
+    }
+
+    /// Repeats `attempt` until the GPU has finished the work that is queued now. Other threads may
+    /// keep it busy for ever, so it need not become idle.
+    fn until_the_gpu_catches_up(
+        &self,
+        card: &Card,
+        mut attempt: impl FnMut(&mut Deadline) -> bool,
+    ) -> bool {
+        let wanted = card.heap().with_pool(|pool| pool.now());
+        loop {
+            let has_caught_up = card.heap().with_pool(|pool| pool.fenced() >= wanted);
+            let mut deadline = Deadline::after(REPEAT_TIMEOUT);
+            if attempt(&mut deadline) {
+                return true;
+            }
+            // An attempt ends early once nothing is pending. A capture may be waiting for this thread.
+            if has_caught_up
+                || !deadline.remaining().is_zero()
+                || self.contexts.is_capturing()
+                || card.heap().advance_fence_by(&deadline).is_err()
+            {
+                return false;
+            }
         }
     }
 

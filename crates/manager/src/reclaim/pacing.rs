@@ -17,8 +17,6 @@ use crate::sync::Mutex;
 /// A fence starts once this much has been freed, so that it is over by the time the memory is wanted.
 const UNFENCED_BYTES: u64 = 16 << 20;
 const OVERDRAFT_BYTES: u64 = 96 << 20;
-/// Long enough for a fence to pass through an idle GPU, and about what one new page costs.
-const IDLE_TIMEOUT: Duration = Duration::from_micros(100);
 /// A kernel may be spinning until the host gets on. Each time-out doubles the overdraft's limit.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -34,9 +32,12 @@ struct Overdraft {
 }
 
 impl Overdraft {
-    /// However large arrays are, there is room for one more, or the GPU would idle between steps.
-    fn allows(self, bytes: u64) -> bool {
-        self.bytes + bytes <= OVERDRAFT_BYTES.max(self.raised_limit_bytes) || self.bytes < bytes / 2
+    /// `None` if the request is within the limit: a loop that waited would do so at every step.
+    /// Otherwise, whether it must wait for a busy GPU too. However large arrays are, there is room for
+    /// one more, or the GPU would idle between steps.
+    fn calls_for_a_wait(self, bytes: u64) -> Option<bool> {
+        (self.bytes + bytes > OVERDRAFT_BYTES.max(self.raised_limit_bytes))
+            .then_some(self.bytes >= bytes / 2)
     }
 }
 
@@ -62,9 +63,15 @@ impl Pacer {
         }
         let mut placed = heap.allocate(request, None);
         // Nothing can be fenced during a capture.
-        if placed.is_none() && could_serve() && !contexts.is_capturing() {
-            let must_wait = !self.overdraft(card).allows(request.bytes);
-            let mut deadline = Deadline::after(if must_wait { TIMEOUT } else { IDLE_TIMEOUT });
+        if placed.is_none()
+            && could_serve()
+            && !contexts.is_capturing()
+            && let Some(must_wait) = self.overdraft(card).calls_for_a_wait(request.bytes)
+        {
+            let mut deadline = match must_wait {
+                true => Deadline::after(TIMEOUT),
+                false => Deadline::for_an_idle_gpu(),
+            };
             let wanted = heap.with_pool(|pool| pool.now());
             let is_fenced = || heap.with_pool(|pool| pool.fenced() >= wanted);
             while placed.is_none() && !is_fenced() && deadline.pause(contexts) {

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use ebbtide_cuda::{Context, Reservation, Stream};
-use ebbtide_pool::Growth;
+use ebbtide_pool::{Growth, Pool};
 
 use super::{Refused, Spill};
 use crate::card::Card;
@@ -122,7 +122,11 @@ impl Attempt<'_> {
 impl Pooled<'_> {
     /// The first try, which is all that a request needs while there is memory to spare.
     pub fn try_without_waiting(&mut self) -> bool {
-        self.attempt(self.card.heap(), None, |it| it.without_waiting())
+        let is_affine = self.request.ordering.is_affine();
+        self.attempt(self.card.heap(), None, |it| {
+            is_affine.then(|| it.heap.fence_at_a_switch(it.request));
+            it.without_waiting()
+        })
     }
 
     /// Lets `place` find an offset in `heap`. Says whether the request has its answer, even an error.
@@ -209,6 +213,14 @@ impl Refused for Pooled<'_> {
                 _ => Ok(self.answer.is_some()),
             }
         })
+    }
+
+    fn waits_for_a_busy_gpu(&self) -> bool {
+        match self.request.ordering {
+            Ordering::Tensor(_) => true,
+            Ordering::Synchronous => self.card.heap().with_deferred(Pool::has_pending),
+            _ => false,
+        }
     }
 
     fn may_take_graph_memory(&self) -> bool {

@@ -1,53 +1,65 @@
 //! A *context fence* is one `cuCtxRecordEvent` on each context of the process, since a copy on any
 //! card can reach the pool. It is polled and never waited on by a stream: a kernel may spin for ever.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::collections::VecDeque;
 
 use ebbtide_cuda::{Context, Error, Event};
 use ebbtide_pool::Epoch;
 
 use crate::contexts::Contexts;
 
+/// A host that is further ahead of the GPU than this starts no more.
+const MOST_UNDER_WAY: usize = 8;
+
+type Recorded = Vec<(Context, Event)>;
+
+/// The fences under way, oldest first.
 #[derive(Default)]
-pub(super) struct ContextFence {
-    events: HashMap<Context, Event>,
-    /// The epoch that the fence under way covers.
-    epoch: Option<Epoch>,
-    /// The contexts whose event has not been seen to complete.
-    awaited: Vec<Context>,
+pub(super) struct ContextFences {
+    /// The epoch that each covers, and its events that have not been seen to complete.
+    under_way: VecDeque<(Epoch, Recorded)>,
+    spare: Recorded,
 }
 
-impl ContextFence {
+impl ContextFences {
+    pub fn has_room(&self) -> bool {
+        self.under_way.len() < MOST_UNDER_WAY
+    }
+
     /// `epoch` must be closed already, so that a context which comes later has no work from it.
     pub fn start(&mut self, contexts: &Contexts, epoch: Epoch) -> Result<(), Error> {
-        let all = contexts.all();
-        for &context in &all {
-            let event = match self.events.entry(context) {
-                Entry::Occupied(entry) => entry.into_mut(),
-                Entry::Vacant(entry) => entry.insert(Event::new(contexts.driver(), context)?),
+        let record = |context| {
+            let event = match self.spare.iter().position(|it| it.0 == context) {
+                Some(index) => self.spare.swap_remove(index).1,
+                None => Event::new(contexts.driver(), context)?,
             };
-            event.record_context(context)?;
-        }
-        (self.epoch, self.awaited) = (Some(epoch), all);
+            event.record_context(context).map(|()| (context, event))
+        };
+        let events = contexts.all().into_iter().map(record);
+        (self.under_way).push_back((epoch, events.collect::<Result<_, _>>()?));
         Ok(())
     }
 
-    /// Says whether no fence is under way any more. `settle` gets the epoch of one that has completed.
-    pub fn poll(&mut self, settle: impl FnOnce(Epoch)) -> Result<bool, Error> {
-        while let Some(context) = self.awaited.last() {
-            if !self.events[context].is_done()? {
-                return Ok(false);
+    /// Says whether none is under way any more. `settle` gets the epoch of each that has completed.
+    pub fn poll(&mut self, settle: impl Fn(Epoch)) -> Result<bool, Error> {
+        while let Some((epoch, awaited)) = self.under_way.front_mut() {
+            while let Some((_, event)) = awaited.last() {
+                if !event.is_done()? {
+                    return Ok(false);
+                }
+                self.spare.extend(awaited.pop());
             }
-            self.awaited.pop();
+            settle(*epoch);
+            self.under_way.pop_front();
         }
-        self.epoch.take().map(settle);
         Ok(true)
     }
 
-    /// The context has ended, and has taken its event and its work with it.
+    /// The context has ended, and has taken its events and its work with it.
     pub fn forget(&mut self, context: Context) {
-        std::mem::forget(self.events.remove(&context));
-        self.awaited.retain(|&awaited| awaited != context);
+        let lists = self.under_way.iter_mut().map(|it| &mut it.1);
+        for events in lists.chain([&mut self.spare]) {
+            (events.extract_if(.., |it| it.0 == context)).for_each(std::mem::forget);
+        }
     }
 }

@@ -7,7 +7,7 @@ use ebbtide_cuda::{Allocation, Context, Event, Stream};
 use ebbtide_os::process;
 use ebbtide_pool::{ArenaId, Pool, Request};
 
-use super::{Arena, Heap};
+use super::{Arena, Heap, State};
 use crate::contexts::{Deadline, Guard, StreamKey};
 use crate::error::Error;
 
@@ -19,6 +19,25 @@ impl Heap {
         let arena = self.state.lock().arenas.get(key);
         if let (Some(arena), Some(guard)) = (arena, self.contexts.fence_guard()) {
             arena.fence_now(self, &guard);
+        }
+    }
+
+    /// Starts a context fence if this stream-affine request comes after a switch of streams.
+    pub fn fence_at_a_switch(&self, request: Request) {
+        let is_due = {
+            let State { pool, switches, .. } = &mut *self.state.lock();
+            switches.take_fence(pool, request)
+        };
+        // Without hooks a context fence could invalidate a capture.
+        if is_due
+            && self.contexts.are_hooked()
+            && let Some(guard) = self.contexts.fence_guard()
+            && self.poll_fence(&guard).is_ok()
+        {
+            let mut fences = self.context_fences.lock();
+            if fences.has_room() {
+                let _ = fences.start(&self.contexts, self.with_pool(Pool::close_all_epochs));
+            }
         }
     }
 
@@ -38,7 +57,7 @@ impl Heap {
         arenas
     }
 
-    /// Places a request in what other streams have finished with. It never waits.
+    /// Places a request in what other streams have finished with. It does not wait for their work.
     pub fn reuse_finished(&self, request: Request) -> Option<u64> {
         let guard = self.contexts.fence_guard()?;
         let place = || self.with_pool(|pool| pool.allocate(request));
@@ -50,8 +69,18 @@ impl Heap {
             let allowed = self.contexts.are_hooked() || request.arena.is_none();
             let needed = arenas.iter().any(|arena| !arena.has_event())
                 || self.with_pool(|pool| pool.has_pending(self.deferred));
-            (allowed && needed).then(|| self.advance_fence(&guard).ok())??;
-            place()
+            let mut is_over = (allowed && needed).then(|| self.advance_fence(&guard).ok())??;
+            let pending = |it: &Arc<Arena>| self.with_pool(|pool| pool.pending_bytes_on(it.id));
+            let affine = arenas.iter().filter(|arena| !arena.has_event());
+            let could_serve = affine.map(pending).sum::<u64>() >= request.bytes;
+            let mut deadline = Deadline::for_an_idle_gpu();
+            loop {
+                let offset = place();
+                if offset.is_some() || is_over || !could_serve || !deadline.pause(&self.contexts) {
+                    return offset;
+                }
+                is_over = self.poll_fence(&guard).ok()?;
+            }
         })?;
         self.with_timed_pool(Pool::note_borrow);
         Some(offset)
@@ -89,19 +118,19 @@ impl Heap {
     /// Says whether no context fence is under way any more.
     pub fn poll_fence(&self, _guard: &Guard<'_>) -> Result<bool, ebbtide_cuda::Error> {
         let settle = |epoch| self.with_pool(|pool| pool.settle_all(epoch));
-        self.context_fence.lock().poll(settle)
+        self.context_fences.lock().poll(settle)
     }
 
     /// Starts a context fence unless one is under way. It never waits. Says whether the GPU was
     /// idle, in which case every free so far is fenced.
     pub fn advance_fence(&self, _guard: &Guard<'_>) -> Result<bool, ebbtide_cuda::Error> {
         let settle = |epoch| self.with_pool(|pool| pool.settle_all(epoch));
-        let mut fence = self.context_fence.lock();
-        if !fence.poll(settle)? {
+        let mut fences = self.context_fences.lock();
+        if !fences.poll(settle)? {
             return Ok(false);
         }
-        fence.start(&self.contexts, self.with_pool(Pool::close_all_epochs))?;
-        fence.poll(settle)
+        fences.start(&self.contexts, self.with_pool(Pool::close_all_epochs))?;
+        fences.poll(settle)
     }
 
     /// The same for a caller that can wait. Drivers before CUDA 12.5 have no context fence, and must
@@ -199,7 +228,7 @@ impl Heap {
 
     /// The context has ended, and its events with it.
     pub fn forget_context(&self, context: Context) {
-        self.context_fence.lock().forget(context);
+        self.context_fences.lock().forget(context);
         let arenas = self.state.lock().arenas.close_all_in(context);
         arenas.iter().for_each(|arena| arena.forget_context(self));
     }

@@ -5,6 +5,7 @@ mod addresses;
 mod arena;
 mod context_fence;
 mod fences;
+mod switches;
 mod table;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,7 +18,8 @@ use foldhash::HashMap;
 
 pub(crate) use self::arena::Arena;
 use self::arena::Fence;
-use self::context_fence::ContextFence;
+use self::context_fence::ContextFences;
+use self::switches::Switches;
 use self::table::ArenaTable;
 use crate::contexts::{Contexts, StreamKey};
 use crate::device::Device;
@@ -35,6 +37,7 @@ struct State {
     arenas: ArenaTable,
     /// By offset, for the live blocks whose `BUFFER_ID` the program has asked for.
     buffer_ids: HashMap<u64, u64>,
+    switches: Switches,
 }
 
 impl State {
@@ -69,7 +72,7 @@ pub(crate) struct Heap {
     deferred: ArenaId,
     contexts: Arc<Contexts>,
     state: SpinLock<State>,
-    context_fence: Mutex<ContextFence>,
+    context_fences: Mutex<ContextFences>,
     created_at: Instant,
     device: Arc<Device>,
 }
@@ -88,12 +91,13 @@ impl Heap {
                 pool,
                 arenas: ArenaTable::new(),
                 buffer_ids: HashMap::default(),
+                switches: Switches::default(),
             }),
             range: OnceLock::new(),
             most_bytes,
             card: device.index(),
             location,
-            context_fence: Mutex::default(),
+            context_fences: Mutex::default(),
             created_at: Instant::now(),
             device,
             contexts,
@@ -189,6 +193,9 @@ impl Heap {
             None => None,
         };
         let wanted = ebbtide_pool::Request { bytes, arena };
+        if request.ordering.is_affine() && state.switches.call_for_a_fence(&state.pool, wanted) {
+            return None;
+        }
         let offset = state.pool.allocate_for(wanted, request.site)?;
         Some(Allocation {
             address: range.base() + offset,

@@ -50,6 +50,24 @@ fn another_stream_waits_for_the_whole_context() {
 }
 
 #[test]
+fn what_one_stream_has_finished_with_serves_the_next_while_that_is_busy() {
+    let rig = Rig::new(true, LARGE_CARD, None);
+    let streams = [(); 4].map(|()| rig.stream());
+    for stream in streams.iter().cycle().take(12).map(|it| it.get()) {
+        let input = allocate(&rig, 2 * MIB, stream);
+        rig.synchronize();
+        // A fence that started only now would wait for this.
+        let hold = Hold::new(stream);
+        let output = allocate(&rig, 256 * MIB, stream);
+        [input, output].into_iter().for_each(|it| free(&rig, it));
+        drop(hold);
+    }
+    assert!(rig.usage().peak_held_bytes < 300 * MIB, "{:?}", rig.usage());
+    drop(streams);
+    rig.assert_all_comes_back();
+}
+
+#[test]
 fn a_captured_stream_keeps_its_frees_mapped_and_to_itself() {
     let rig = Rig::new(true, LARGE_CARD, None);
     let [captured, other] = [(); 2].map(|()| rig.stream());

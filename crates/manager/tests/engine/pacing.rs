@@ -1,10 +1,8 @@
 //! Requests that keep a host from running far ahead of the GPU in memory.
 
-use std::thread;
 use std::time::Duration;
 
-use ebbtide_cuda::Stream;
-use ebbtide_manager::{Free, NoFrameworks, Ordering, Request};
+use ebbtide_manager::{Free, NoFrameworks, Ordering, Request, STAGE_TIMEOUT};
 use ebbtide_testkit::{GIB, Hold, MIB};
 
 use crate::rig::{LARGE_CARD, Rig};
@@ -20,15 +18,6 @@ fn free(rig: &Rig, address: u64) {
     rig.engine.free(address, Free::InOwnOrder).unwrap();
 }
 
-/// Queues a kernel that takes this long.
-fn launch(stream: Stream, duration: Duration) {
-    let hold = Hold::new(stream);
-    thread::spawn(move || {
-        thread::sleep(duration);
-        drop(hold);
-    });
-}
-
 #[test]
 fn a_loop_that_runs_ahead_of_the_gpu_holds_little_more_than_is_live() {
     for sizes_mib in [&[64][..], &[1], &[3, 70, 20, 1, 45]] {
@@ -38,7 +27,7 @@ fn a_loop_that_runs_ahead_of_the_gpu_holds_little_more_than_is_live() {
         for (step, mib) in sizes_mib.iter().cycle().take(400).enumerate() {
             let result = allocate(&rig, mib * MIB);
             if step % 100 == 0 {
-                launch(queue.get(), Duration::from_millis(200));
+                Hold::lasting(queue.get(), Duration::from_millis(200));
             }
             free(&rig, std::mem::replace(&mut field, result));
         }
@@ -63,6 +52,17 @@ fn one_more_array_of_any_size_gets_new_memory_while_the_gpu_is_busy() {
     assert!(second.abs_diff(first) >= GIB);
     drop(hold);
     [small, second].into_iter().for_each(|it| free(&rig, it));
+    rig.assert_all_comes_back();
+}
+
+#[test]
+fn a_request_that_only_pending_memory_can_serve_outwaits_a_very_long_kernel() {
+    let rig = Rig::new(true, LARGE_CARD, None);
+    let queue = rig.stream();
+    let first = allocate(&rig, 3 * GIB);
+    Hold::lasting(queue.get(), STAGE_TIMEOUT + Duration::from_secs(2));
+    free(&rig, first);
+    free(&rig, allocate(&rig, 3 * GIB));
     rig.assert_all_comes_back();
 }
 

@@ -1,12 +1,9 @@
 //! Who serves a request of PyTorch's: the pool, or else the native allocator.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::time::Duration;
 
 use ebbtide_cuda::Stream;
-use ebbtide_manager::{
-    Allocation, Block, Demand, Error, Frameworks, Free, MAX_CARDS, Ordering, Shortage,
-};
+use ebbtide_manager::{Allocation, Block, Demand, Error, Frameworks, Free, MAX_CARDS, Ordering};
 use ebbtide_os::process;
 use ebbtide_settings::PoolMode;
 
@@ -190,15 +187,7 @@ impl Request {
     fn grow_the_pool(self, site: u32) -> Result<Allocation, Growth> {
         let request = self.for_the_pool(site);
         let ask = || {
-            let mut answer = self.state.engine.allocate(request, &Unlocked);
-            let mut is_last = false;
-            while !is_last
-                && let Err(Error::OutOfMemory(shortage)) = &answer
-                && let Some(has_caught_up) = self.wait_for_the_gpu(shortage)
-            {
-                is_last = has_caught_up;
-                answer = self.state.engine.allocate(request, &Unlocked);
-            }
+            let answer = self.state.engine.allocate(request, &Unlocked);
             answer.inspect_err(|error| alloc::refused(self.state, error, site, Told::Figures))
         };
         let answer = guarded(|| match ask() {
@@ -215,31 +204,6 @@ impl Request {
             // As in another library's capture, the native allocator does what it would without us.
             _ => Err(Growth::Unlimited),
         }
-    }
-
-    /// The reclaim sequence gives up on a busy GPU. PyTorch waits for as long as it takes, as for a
-    /// collective whose peer is late. So this waits until a freed tensor comes back, or until the GPU
-    /// has caught up, and says which. `None` if that could not help.
-    fn wait_for_the_gpu(self, shortage: &Shortage) -> Option<bool> {
-        let engine = &self.state.engine;
-        let stats = engine.stats(self.card).ok()?;
-        let pending_bytes = stats.pending_bytes + uses::pending_bytes(self.card);
-        let most_bytes = shortage.free_bytes + stats.cached_bytes + pending_bytes;
-        (pending_bytes > 0 && self.bytes <= most_bytes).then_some(())?;
-        while !engine.contexts().is_capturing() {
-            if uses::finish_a_free(self.card, Duration::ZERO) {
-                return Some(false);
-            }
-            if engine.wait_until_idle(Duration::from_secs(1)).ok()? {
-                return Some(true);
-            }
-            // A GPU that other threads keep busy never looks idle, but its fences go on completing.
-            let now_bytes = engine.stats(self.card).ok()?.pending_bytes;
-            if now_bytes + uses::pending_bytes(self.card) < pending_bytes {
-                return Some(false);
-            }
-        }
-        None
     }
 
     #[cold]
