@@ -43,7 +43,7 @@ class Workload:
     most_extra_bytes: int | None = None
     # Its shapes vary, and it is judged by its memory too.
     varies: bool = False
-    # For how long each process idles before each slice.
+    # For how long the processes idle before each slice.
     idle_s: float = 0
 
     def target_of(self, variant: str) -> float | None:
@@ -76,7 +76,8 @@ GROUPS = {
         _varying(torch_workloads.gpt2_train, "GPT-2 training"),
         _varying(torch_workloads.image_model, "ResNet-50 training"),
         _varying(torch_workloads.graph_network, "Graph attention training"),
-        _varying(torch_workloads.four_streams, "BERT on four streams"),
+        _varying(torch_workloads.four_streams, "BERT on four streams in turn"),
+        _varying(torch_workloads.four_streams_at_once, "BERT on four streams at once"),
         _varying(torch_workloads.encoder_decoder, "T5 training"),
     ),
     "host-bound": (

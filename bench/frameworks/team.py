@@ -73,7 +73,6 @@ class Team:
 
     def _time_slice(self, variant: str, index: int) -> float:
         worker = self._workers[variant]
-        time.sleep(self.workload.idle_s / len(self._alive()))
         if worker.shape["rests"]:
             worker.ask(variant, WARM_UP)
         with self._watching_memory(variant):
@@ -87,9 +86,9 @@ class Team:
         order = self._alive()
         runs: dict[str, list[float]] = {variant: [] for variant in order}
         for index in range(slices):
-            # Those that idle do so for equally long only if they keep their order.
-            if not self.workload.idle_s:
-                chance.shuffle(order)
+            # The host's speed drifts, so the variants idle together and run one right after another.
+            time.sleep(self.workload.idle_s)
+            chance.shuffle(order)
             for variant in order:
                 runs[variant].append(self._time_slice(variant, index))
         return runs

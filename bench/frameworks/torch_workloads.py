@@ -105,7 +105,19 @@ def encoder_decoder() -> Program:
 
 
 def four_streams() -> Program:
-    """One thread serves BERT. A slice queues a batch on each stream, and then waits for all."""
+    """One thread serves BERT, each batch on the next stream, and reads each answer."""
+    return _serving(reads_each=True)
+
+
+def four_streams_at_once() -> Program:
+    """It queues a batch on each stream, and then waits for all.
+
+    The host runs ahead, so the GPU uses up to four batches' tensors while one batch's are live.
+    """
+    return _serving(reads_each=False)
+
+
+def _serving(reads_each: bool) -> Program:
     torch = _torch()
     model = _transformer("BertForMaskedLM").to(torch.bfloat16).eval()
     streams = [torch.cuda.Stream() for _ in range(4)]
@@ -114,7 +126,9 @@ def four_streams() -> Program:
     def serve(sizes: Sequence[int]) -> None:
         for stream, batch, length in zip(streams, sizes[::2], sizes[1::2], strict=True):
             with torch.no_grad(), torch.cuda.stream(stream):
-                model(input_ids=_tokens(model, batch, length)).logits.argmax(-1)
+                answer = model(input_ids=_tokens(model, batch, length)).logits.argmax(-1)
+                if reads_each:
+                    answer.cpu()
         torch.cuda.synchronize()
 
     shapes = _shapes(*[range(8, 65), range(64, 513)] * len(streams))
