@@ -4,6 +4,7 @@
 mod context;
 mod driver;
 mod error;
+mod launch;
 mod memory;
 mod pinned;
 mod pointer;

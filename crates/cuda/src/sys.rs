@@ -35,9 +35,16 @@ pub const CU_STREAM_PER_THREAD: usize = 2;
 pub const CU_STREAM_NON_BLOCKING: c_uint = 1;
 pub const CU_STREAM_CAPTURE_MODE_RELAXED: c_int = 2;
 pub const CU_STREAM_CAPTURE_STATUS_NONE: c_int = 0;
+pub const CU_STREAM_CAPTURE_STATUS_ACTIVE: c_int = 1;
 pub const CU_EVENT_DISABLE_TIMING: c_uint = 2;
 pub const CU_CTX_SYNC_MEMOPS: c_uint = 128;
 pub const CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS: c_uint = 1;
+
+pub const CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT: usize = 1;
+pub const CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT: usize = 2;
+pub const CU_GRAPH_NODE_TYPE_GRAPH: c_int = 4;
+pub const CU_GRAPH_NODE_TYPE_CONDITIONAL: c_int = 13;
+pub const CU_GRAPH_CHILD_GRAPH_OWNERSHIP_MOVE: c_int = 1;
 
 pub const CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: c_int = 102;
 pub const CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: c_int = 103;
@@ -143,6 +150,14 @@ pub struct CUmemPoolProps {
 pub struct CUlaunchConfig {
     pub dimensions: [c_uint; 7],
     pub hStream: CUstream,
+}
+
+/// The leading fields of a graph's node. What the words mean depends on its type.
+#[repr(C)]
+pub struct CUgraphNodeParams {
+    pub type_: c_int,
+    pub reserved0: [c_int; 3],
+    pub reserved1: [u64; 3],
 }
 
 #[repr(C)]
@@ -268,6 +283,10 @@ table! {
     cuStreamGetFlags(stream: CUstream, flags: *mut c_uint);
     cuStreamGetId(stream: CUstream, id: *mut u64);
     cuStreamIsCapturing(stream: CUstream, status: *mut c_int);
+    cuStreamGetCaptureInfo_v2(stream: CUstream, status: *mut c_int, id: *mut u64,
+        graph: *mut *mut c_void, nodes: *mut c_void, count: *mut usize);
+    cuFuncGetParamInfo(function: *mut c_void, index: usize, offset: *mut usize, bytes: *mut usize);
+    cuKernelGetParamInfo(kernel: *mut c_void, index: usize, offset: *mut usize, bytes: *mut usize);
     cuStreamQuery(stream: CUstream);
     cuStreamSynchronize(stream: CUstream);
     cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);

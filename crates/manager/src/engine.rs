@@ -12,6 +12,7 @@ use ebbtide_settings::{MAX_DURATION, Size};
 use crate::card::{Card, Cards, MAX_CARDS};
 use crate::contexts::{Contexts, Deadline, SLOTS, StreamKey};
 use crate::error::Error;
+use crate::graphs::Graphs;
 use crate::imports::Imports;
 use crate::lifecycle::Lifecycle;
 use crate::options::{Frameworks, Options};
@@ -23,6 +24,7 @@ pub struct Engine {
     contexts: Arc<Contexts>,
     cards: Arc<Cards>,
     imports: Imports,
+    graphs: Graphs,
     reclaimer: Reclaimer,
     idle: IdleThread,
     pacers: [Pacer; MAX_CARDS],
@@ -40,6 +42,7 @@ impl Engine {
         Self {
             idle: IdleThread::new(contexts.clone(), cards.clone(), neighbours, &options),
             imports: Imports::new(contexts.clone(), cards.clone()),
+            graphs: Graphs::new(cards.clone()),
             contexts,
             cards,
             reclaimer,
@@ -70,6 +73,11 @@ impl Engine {
     #[inline]
     pub fn imports(&self) -> &Imports {
         &self.imports
+    }
+
+    /// The program's graphs.
+    pub fn graphs(&self) -> &Graphs {
+        &self.graphs
     }
 
     /// What finds room for a request.

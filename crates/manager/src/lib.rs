@@ -7,6 +7,7 @@
 //! |---|---|---|
 //! | `lifecycle` | [`Lifecycle`] | Follows streams, captures and contexts as they begin and end |
 //! | `imports` | [`Imports`] | Maps the blocks of other processes |
+//! | `graphs` | [`Graphs`] | Knows the blocks that each CUDA graph points into |
 //! | `reclaim` | [`Reclaimer`] | Finds room for a request, and gives memory back when idle |
 //! | `card` | [`Card`] | One card's parts, and its statistics |
 //! | `exports` | [`Exports`] | Knows the blocks that other processes and network cards can reach |
@@ -18,7 +19,7 @@
 //! | `device` | [`Device`] | What the driver and NVML say of a card |
 //!
 //! Locks are taken in this order: the spill allowance, a budget, a page table, the gate, a context
-//! fence, an arena's fence, a meter or the exports, a heap. The heap's is the only lock on the fast path, and is
+//! fence, an arena's fence, a meter, the exports or the graphs, a heap. The heap's is the only lock on the fast path, and is
 //! never held across a driver call.
 
 mod accounting;
@@ -28,6 +29,7 @@ mod device;
 mod engine;
 mod error;
 mod exports;
+mod graphs;
 mod imports;
 mod lifecycle;
 mod limits;
@@ -49,9 +51,11 @@ pub use ebbtide_pool::{GRANULE, NO_SITE, Pool, Usage};
 pub use engine::Engine;
 pub use error::{Error, Shortage};
 pub use exports::Exports;
+pub use graphs::Graphs;
 pub use imports::{Imported, Imports};
 pub use lifecycle::Lifecycle;
 pub use limits::{Admission, Budget, NO_LIMIT};
 pub use options::{Demand, Frameworks, NoFrameworks, Options};
 pub use reclaim::{Neighbours, Reclaimer, STAGE_TIMEOUT, Spill, TRIM_TIMEOUT};
 pub use request::{Allocation, Block, Free, Location, Ordering, Request};
+pub use streams::Keeper;

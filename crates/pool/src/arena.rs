@@ -104,6 +104,11 @@ impl Pool {
         }
     }
 
+    /// See [`Self::set_private`].
+    pub fn is_private(&self, arena: ArenaId) -> bool {
+        self.arenas[arena.index()].private
+    }
+
     /// The owner for a range that is being freed on `arena` now. It activates the arena.
     #[inline]
     pub(crate) fn owner(&mut self, arena: Option<ArenaId>) -> Owner {

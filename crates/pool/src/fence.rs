@@ -66,16 +66,14 @@ impl Pool {
         }
     }
 
-    /// Transfers the pending memory of all private arenas to `receiver`.
-    pub fn give_up_private(&mut self, receiver: ArenaId) {
-        for arena in self.active_arenas(true).collect::<Vec<_>>() {
-            // A graph may have used this memory until now, however long ago it was freed.
-            let epoch = self.close_epoch(arena);
-            for (span, _) in self.free.pending_on(arena) {
-                self.space.touch(span, self.now);
-            }
-            self.adopt(arena, epoch, receiver);
+    /// Transfers the pending memory of a private arena to `receiver`.
+    pub fn give_up(&mut self, arena: ArenaId, receiver: ArenaId) {
+        // A graph may have used this memory until now, however long ago it was freed.
+        let epoch = self.close_epoch(arena);
+        for (span, _) in self.free.pending_on(arena) {
+            self.space.touch(span, self.now);
         }
+        self.adopt(arena, epoch, receiver);
     }
 
     /// Flushes the active arenas, and returns them.

@@ -45,6 +45,13 @@ def test_graphs_survive_idle_time_during_capture_and_between_replays(figures):
 
 
 @plays(
+    *(GRAPHS["auto"].case("graphs.replay_after_dropping_the_input", it) for it in ("cupy", "torch"))
+)
+def test_a_graph_still_reads_an_input_that_was_dropped_after_its_capture(figures):
+    assert figures == {"right": True}
+
+
+@plays(
     *(
         COMPILER[pool].case("features.compiled", mode, needs=TORCH)
         for pool in POOLS

@@ -25,7 +25,7 @@ C_TYPES = {
     "u64": "uint64_t",
     "usize": "size_t",
 }
-LEADING = {"CUmemPoolProps", "CUlaunchConfig"}
+LEADING = {"CUmemPoolProps", "CUlaunchConfig", "CUgraphNodeParams"}
 C_FIELDS = {"type_": "type", "dimensions": "gridDimX"} | {
     flag: f"allocFlags.{flag}"
     for flag in ("compressionType", "gpuDirectRDMACapable", "usage", "reserved")
@@ -88,8 +88,8 @@ def hooks():
 def submissions():
     """The stream's position for each name that `submissions!` hooks, or -1 if it takes none."""
     positions = {}
-    for group in " ".join(entries(HOOKS, "submissions! {")).removesuffix(";").split("; "):
-        at, names = re.fullmatch(r"(?:stream at (\d)|default stream): (.*)", group).groups()
+    for line in entries(HOOKS, "submissions! { |word|"):
+        at, names = re.fullmatch(r"(?:stream at (\d)|default stream), .* => (.*);", line).groups()
         for name in names.split(", "):
             suffixes = [""] if name in WITHOUT_A_VARIANT else ["", "_ptsz"] if at else ["_ptds"]
             positions |= {name + suffix: int(at or -1) for suffix in suffixes}
@@ -167,6 +167,19 @@ def test_the_structures_and_the_names_for_types(disagreements):
         if name not in LEADING:
             claims.append((name, f"sizeof(Our{name}) == sizeof({name})"))
     assert declarations and disagreements(claims, declarations) == []
+
+
+def test_the_structures_that_are_read_as_words(disagreements):
+    source = (ROOT / "crates/preload/src/hooks/operands.rs").read_text()
+    sizes = dict(re.findall(r"pub const (\w+)_BYTES: usize = (\d+);", source))
+    sizes["CUstreamBatchMemOpParams"] = sizes.pop("CU_STREAM_BATCH_MEM_OP_PARAMS")
+    sizes["CUmemDecompressParams"] = sizes.pop("CU_MEM_DECOMPRESS_PARAMS")
+    claims = [(name, f"sizeof({name}) == {size}") for name, size in sizes.items()]
+    offsets = {"graph.graph": 0, "graph.ownership": 8}
+    offsets |= {"conditional.size": 12, "conditional.phGraph_out": 16}
+    at = "offsetof(CUgraphNodeParams, {})".format
+    claims += [(it, f"{at(it)} == {at('reserved1')} + {n}") for it, n in offsets.items()]
+    assert disagreements(claims) == []
 
 
 def test_a_wrong_signature_is_found(disagreements):

@@ -1,4 +1,4 @@
-//! Copies and memsets, which stand in for kernels: addresses are checked when the work runs.
+//! Copies and memsets. Their addresses are checked when the work runs.
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -51,7 +51,7 @@ impl End {
 }
 
 impl Place {
-    fn read(&self, target: &mut [u8]) -> Result {
+    pub fn read(&self, target: &mut [u8]) -> Result {
         match *self {
             Self::Store(ref store, offset) => {
                 store.read(offset, target).map_err(|_| ILLEGAL_ADDRESS)?
@@ -66,7 +66,7 @@ impl Place {
         Ok(())
     }
 
-    fn write(&self, source: &[u8]) -> Result {
+    pub fn write(&self, source: &[u8]) -> Result {
         match *self {
             Self::Store(ref store, offset) => {
                 store.write(offset, source).map_err(|_| OUT_OF_MEMORY)?

@@ -99,6 +99,24 @@ calls! {
         let nodes = call.graph(executable, true)?.nodes.clone();
         nodes.into_iter().try_for_each(|node| call.streams.enqueue(stream, node))
     }
+    [cuGraphClone since 10000] (clone: Out<Handle>, graph: Handle) |call| {
+        let nodes = call.graph(graph, false)?.nodes.clone();
+        clone.fill(|| Ok(call.add_graph(Graph { nodes, executable: false })))
+    }
+    [cuGraphAddChildGraphNode since 10000]
+    (node: Out<Handle>, graph: Handle, _after: *const c_void, _count: usize, child: Handle) |call| {
+        let nodes = call.graph(child, false)?.nodes.clone();
+        call.graph(graph, false)?;
+        node.set(call.new_handle())?;
+        call.graphs.entry(graph).or_default().nodes.extend(nodes);
+        Ok(())
+    }
+    [cuGraphExecUpdate_v2 since 12000] (executable: Handle, graph: Handle, outcome: Out<[u64; 3]>) |call| {
+        let nodes = call.graph(graph, false)?.nodes.clone();
+        call.graph(executable, true)?;
+        call.graphs.entry(executable).or_default().nodes = nodes;
+        outcome.set([0; 3])
+    }
     [cuGraphDestroy since 10000] (graph: Handle) |call| { call.destroy_graph(graph, false) }
     [cuGraphExecDestroy since 10000] (graph: Handle) |call| { call.destroy_graph(graph, true) }
     [cuDeviceGraphMemTrim since 11040] (device: c_int) |call| {

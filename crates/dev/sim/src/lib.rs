@@ -19,6 +19,7 @@ mod graph;
 mod host;
 mod inject;
 mod ipc;
+mod kernel;
 mod memory;
 mod page;
 mod pointer;

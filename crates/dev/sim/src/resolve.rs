@@ -6,8 +6,8 @@ use std::ptr;
 use crate::abi::{Entry, Out, Text, base_name, calls, is_per_thread};
 use crate::code::{INVALID_VALUE, NOT_FOUND, Result, require};
 use crate::{
-    capture, checkpoint, code, context, copy, device, event, graph, host, ipc, memory, page,
-    pointer, pool, settings, state, stream, thread, unsupported,
+    capture, checkpoint, code, context, copy, device, event, graph, host, ipc, kernel, memory,
+    page, pointer, pool, settings, state, stream, thread, unsupported,
 };
 
 const PER_THREAD_DEFAULT_STREAM: u64 = 2;
@@ -33,6 +33,7 @@ const MODULES: &[&[Entry]] = &[
     graph::ENTRIES,
     host::ENTRIES,
     ipc::ENTRIES,
+    kernel::ENTRIES,
     memory::ENTRIES,
     page::ENTRIES,
     pointer::ENTRIES,

@@ -15,7 +15,7 @@ use crate::share::{self, Share};
 use crate::store::{Span, Store};
 use crate::stream::StreamPoint;
 use crate::{
-    abi, capture, context, device, driver_files, event, graph, inject, memory, page, pool,
+    abi, capture, context, device, driver_files, event, graph, inject, kernel, memory, page, pool,
     settings, stream, thread, work,
 };
 
@@ -34,6 +34,7 @@ pub struct State {
     pub events: BTreeMap<Handle, event::Event>,
     pub captures: BTreeMap<Handle, capture::Capture>,
     pub graphs: BTreeMap<Handle, graph::Graph>,
+    pub code: BTreeMap<Handle, kernel::Code>,
     pub graph_blocks: Vec<Arc<u64>>,
     /// All that device work can reach, by first address.
     pub regions: BTreeMap<u64, memory::Region>,
@@ -63,6 +64,7 @@ impl State {
             events: BTreeMap::new(),
             captures: BTreeMap::new(),
             graphs: BTreeMap::new(),
+            code: BTreeMap::new(),
             graph_blocks: Vec::new(),
             regions: BTreeMap::new(),
             reservations: BTreeMap::new(),

@@ -7,7 +7,8 @@ use std::time::Instant;
 
 use crate::code::{OPERATING_SYSTEM, Result};
 use crate::copy::Transfer;
-use crate::state::{self, Call, PROGRESS};
+use crate::kernel::Launch;
+use crate::state::{self, Call, Handle, PROGRESS};
 use crate::stream::{Stream, StreamPoint};
 
 pub type HostFunction = unsafe extern "C" fn(*mut c_void);
@@ -20,6 +21,7 @@ pub enum Work {
     Stamp(Stamp),
     Call(HostFunction, usize),
     Transfer(Transfer),
+    Launch(Launch),
     Free(u64),
     /// The reference keeps the block's memory for as long as a node could allocate it again.
     GraphAllocate(Arc<u64>),
@@ -69,15 +71,20 @@ fn perform(mut state: Call, stream: Stream, work: Work) -> Result<Call> {
             unsafe { function(data as *mut c_void) };
             state = state::lock()?;
         }
-        Work::Transfer(transfer) if healthy => {
-            drop(state);
-            let result = transfer.run(stream.context);
-            state = state::lock()?;
-            if let (Err(code), Some(context)) = (result, state.contexts.get_mut(&stream.context)) {
-                context.fault.get_or_insert(code);
-            }
-        }
-        Work::Call(..) | Work::Transfer(_) => {}
+        Work::Transfer(transfer) if healthy => state = run(state, stream, |it| transfer.run(it))?,
+        Work::Launch(launch) if healthy => state = run(state, stream, |it| launch.run(it))?,
+        Work::Call(..) | Work::Transfer(_) | Work::Launch(_) => {}
+    }
+    Ok(state)
+}
+
+/// Does work that reaches memory, with the lock released. An error stays with the context.
+fn run(state: Call, stream: Stream, work: impl FnOnce(Handle) -> Result) -> Result<Call> {
+    drop(state);
+    let result = work(stream.context);
+    let mut state = state::lock()?;
+    if let (Err(code), Some(context)) = (result, state.contexts.get_mut(&stream.context)) {
+        context.fault.get_or_insert(code);
     }
     Ok(state)
 }

@@ -20,7 +20,7 @@ use crate::limits::Budget;
 use crate::options::Options;
 use crate::paging::PageTable;
 use crate::request::{Block, Location};
-use crate::streams::Heap;
+use crate::streams::{Heap, Keeper};
 
 /// What the process has on one card.
 pub struct Card {
@@ -164,7 +164,13 @@ impl Card {
         self.pages.is_accessible_from(peer as CUdevice)
     }
 
-    /// Lets go of what streams that have captured keep for their graphs.
+    /// Lets go of the freed blocks that graphs point into, of one framework or of all. Says whether
+    /// there were any.
+    pub fn release_graph_inputs(&self, of: Option<Keeper>) -> bool {
+        (self.heaps()).fold(false, |any, heap| heap.release_graph_inputs(of) | any)
+    }
+
+    /// Lets go of all that CuPy's graphs keep, on the streams that have captured too.
     pub fn release_private(&self) {
         self.heaps().for_each(Heap::release_private);
     }

@@ -142,6 +142,7 @@ impl Cards {
             card.heaps().for_each(|heap| heap.forget_context(context));
             if self.contexts.any_on(card.device.index()).is_none() {
                 card.meter.forget_contexts();
+                card.release_graph_inputs(None);
             }
         }
     }

@@ -38,7 +38,7 @@ enum Stage {
     Frameworks(Demand),
     Neighbours,
     Spill,
-    /// What streams that have captured keep for their graphs. CuPy's own pool lets go of it too.
+    /// Freed blocks that graphs may still use. The frameworks' own caches let go of them too.
     GraphMemory,
 }
 
@@ -206,12 +206,17 @@ impl Reclaimer {
             Stage::Spill => request.retry_on_host(&self.spill),
             Stage::GraphMemory
                 if self.contexts.ever_captured()
-                    && self.could_fit_after(Demand::Garbage, card, bytes)
-                    && request.may_take_graph_memory() =>
+                    && self.could_fit_after(Demand::Garbage, card, bytes) =>
             {
-                card.release_private();
-                self.waiting_for_the_gpu(|deadline| request.retry(deadline))
-                    || request.retry_on_host(&self.spill)
+                let takes_private = request.may_take_graph_memory();
+                takes_private.then(|| card.release_private());
+                // In a capture nothing is fenced, so the graphs would lose their inputs in vain.
+                let took_inputs = !self.contexts.is_capturing()
+                    && card.budget().shortage(bytes).could_fit(0)
+                    && card.release_graph_inputs(None);
+                (takes_private || took_inputs)
+                    && (self.waiting_for_the_gpu(|deadline| request.retry(deadline))
+                        || request.retry_on_host(&self.spill))
             }
             Stage::GraphMemory => false,
         }

@@ -5,6 +5,7 @@ mod addresses;
 mod arena;
 mod context_fence;
 mod fences;
+mod graph_inputs;
 mod table;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -18,6 +19,9 @@ use foldhash::HashMap;
 pub(crate) use self::arena::Arena;
 use self::arena::Fence;
 use self::context_fence::ContextFence;
+pub(crate) use self::graph_inputs::GraphId;
+pub use self::graph_inputs::Keeper;
+use self::graph_inputs::Kept;
 use self::table::ArenaTable;
 use crate::contexts::{Contexts, StreamKey};
 use crate::device::Device;
@@ -33,22 +37,35 @@ const UNFENCED_SHARE: u64 = 64;
 struct State {
     pool: Pool,
     arenas: ArenaTable,
-    /// By offset, for the live blocks whose `BUFFER_ID` the program has asked for.
-    buffer_ids: HashMap<u64, u64>,
+    /// By offset, for the few live blocks that have any.
+    notes: HashMap<u64, Notes>,
+    kept: Vec<Kept>,
+}
+
+#[derive(Default)]
+struct Notes {
+    /// Set once the program has asked for it.
+    buffer_id: Option<u64>,
+    /// The graphs that point into the block, in order.
+    graphs: Vec<GraphId>,
 }
 
 impl State {
     #[inline(always)]
     fn free(&mut self, offset: u64, arena: Option<ArenaId>) -> Option<Entry> {
-        self.forget_buffer_id(offset);
+        let arena = self.forget_notes(offset).or(arena);
         self.pool.free(offset, arena)
     }
 
+    /// Returns the arena that the block must be freed on, if a graph points into it.
     #[inline(always)]
-    fn forget_buffer_id(&mut self, offset: u64) {
-        if !self.buffer_ids.is_empty() {
-            self.buffer_ids.remove(&offset);
+    fn forget_notes(&mut self, offset: u64) -> Option<ArenaId> {
+        #[inline(never)]
+        fn forget(state: &mut State, offset: u64) -> Option<ArenaId> {
+            let notes = state.notes.remove(&offset)?;
+            state.arena_for(offset, notes.graphs)
         }
+        (!self.notes.is_empty()).then(|| forget(self, offset))?
     }
 
     fn ordering_of(&self, entry: Entry) -> Option<request::Ordering> {
@@ -87,7 +104,8 @@ impl Heap {
             state: SpinLock::new(State {
                 pool,
                 arenas: ArenaTable::new(),
-                buffer_ids: HashMap::default(),
+                notes: HashMap::default(),
+                kept: Vec::new(),
             }),
             range: OnceLock::new(),
             most_bytes,
@@ -217,8 +235,10 @@ impl Heap {
             Free::StreamOrdered(stream) => self.free_on_stream(offset, stream, on_new_stream)?,
             Free::InOwnOrder => {
                 let state = &mut *self.state.lock();
-                state.forget_buffer_id(offset);
-                state.pool.free_on_own_arena(offset, self.deferred)
+                match state.forget_notes(offset) {
+                    None => state.pool.free_on_own_arena(offset, self.deferred),
+                    kept => state.pool.free(offset, kept),
+                }
             }
             Free::Deferred => self.state.lock().free(offset, Some(self.deferred)),
             Free::Synchronous(context) => {
@@ -326,9 +346,15 @@ impl Heap {
         (arenas.route(key)).inspect(|route| pool.set_private(route.arena, true));
     }
 
-    /// Lets go of what private arenas keep. They stay private for what is freed later.
+    /// Lets go of the stream-affine blocks that are kept for graphs. An arena stays private for what is
+    /// freed later.
     pub fn release_private(&self) {
-        self.with_pool(|pool| pool.give_up_private(self.deferred));
+        self.release_graph_inputs(Some(Keeper::Cupy));
+        let State { pool, arenas, .. } = &mut *self.state.lock();
+        for arena in arenas.all().map(|arena| arena.id) {
+            pool.is_private(arena)
+                .then(|| pool.give_up(arena, self.deferred));
+        }
     }
 
     #[inline]
@@ -356,8 +382,9 @@ impl Heap {
         /// Far above the driver's own, which count from 0.
         static NEXT: AtomicU64 = AtomicU64::new(1 << 62);
         let state = &mut *self.state.lock();
-        let entry = state.buffer_ids.entry(state.pool.block_at(offset)?.offset);
-        Some(*entry.or_insert_with(|| NEXT.fetch_add(1, Ordering::Relaxed)))
+        let notes = state.notes.entry(state.pool.block_at(offset)?.offset);
+        let next = || NEXT.fetch_add(1, Ordering::Relaxed);
+        Some(*notes.or_default().buffer_id.get_or_insert_with(next))
     }
 
     /// Shows `visit` each block that stays live throughout. The lock is held for one short batch at

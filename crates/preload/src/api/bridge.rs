@@ -91,6 +91,7 @@ fn perform(command: Command) -> Result<String, Failed> {
             let stream = |&it: &usize| unsafe { Stream::from_raw(it as _, Stream::LEGACY) };
             let streams: Vec<_> = handles.iter().map(stream).collect();
             hooked()?.engine.contexts().find_captures(&streams);
+            crate::hooks::watch_captures();
         }
         Command::AddEarlierPrivateSegment(card, pool, segment) => {
             torch::add_earlier_private(card, pool, segment)

@@ -43,7 +43,6 @@ impl Frameworks for AnyThread {
 
     fn give_back(&self, demand: Demand) -> bool {
         let in_torch = |site| ebbtide_sites::is_allocator_of(site, torch::LIBRARY);
-        (demand == Demand::Caches && torch::release_kept(|_| true))
-            | python::give_back(demand, self.0.is_some_and(in_torch))
+        python::give_back(demand, self.0.is_some_and(in_torch))
     }
 }

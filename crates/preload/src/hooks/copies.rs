@@ -6,6 +6,7 @@ use ebbtide_cuda::sys::{self, CUDA_MEMCPY2D, CUDA_MEMCPY3D, CUresult};
 use ebbtide_cuda::{Context, Stream};
 use ebbtide_manager::Engine;
 
+use super::operands::Operands;
 use super::{Call, code, forward, launch_fast_path};
 
 /// Whether a copy on `stream` can go straight to the driver.
@@ -47,7 +48,8 @@ pub unsafe fn linear(
     stream: Stream,
 ) -> CUresult {
     let Some([target, source]) = peers(&call.state.engine, [to, from], stream) else {
-        return forward::submit(call, stream);
+        // SAFETY: the caller's promise.
+        return unsafe { forward::submit(call, stream, Operands::Two(to, from)) };
     };
     let (driver, target, source) = (call.state.engine.driver(), target.as_raw(), source.as_raw());
     // SAFETY: the caller's promise, and the contexts are alive.
@@ -81,11 +83,15 @@ pub unsafe fn shaped(
     copy: Option<CUDA_MEMCPY3D>,
     stream: Stream,
 ) -> CUresult {
+    let operands = copy.map_or(Operands::Nothing, |it| {
+        Operands::Two(it.dstDevice, it.srcDevice)
+    });
     let by_address = |kind| [sys::CU_MEMORYTYPE_DEVICE, sys::CU_MEMORYTYPE_UNIFIED].contains(&kind);
     let copy = copy.filter(|it| by_address(it.dstMemoryType) && by_address(it.srcMemoryType));
     let peers = copy.and_then(|it| peers(&call.state.engine, [it.dstDevice, it.srcDevice], stream));
     let (Some(mut copy), Some([target, source])) = (copy, peers) else {
-        return forward::submit(call, stream);
+        // SAFETY: the operands are plain addresses.
+        return unsafe { forward::submit(call, stream, operands) };
     };
     // A peer copy's parameters are the same, with the contexts in the reserved fields.
     (copy.reserved0, copy.reserved1) = (source.as_raw(), target.as_raw());

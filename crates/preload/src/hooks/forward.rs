@@ -9,7 +9,8 @@ use ebbtide_manager::{Card, Shortage};
 use ebbtide_os::process;
 use ebbtide_sites::SiteId;
 
-use super::Call;
+use super::operands::Operands;
+use super::{Call, graphs};
 use crate::frameworks::torch::{self, Growth};
 use crate::frameworks::{AnyThread, python};
 use crate::load;
@@ -40,15 +41,27 @@ impl Asked {
 /// Whether work on `stream` can go straight to the driver.
 #[inline(always)]
 pub fn is_ordinary(stream: Stream) -> bool {
-    stream != Stream::PER_THREAD && !load::is_catching_up()
+    stream != Stream::PER_THREAD && !graphs::may_be_capturing()
 }
 
 /// Forwards a call that queues work.
-pub fn submit(call: &Call<impl Fn() -> CUresult>, stream: Stream) -> CUresult {
+///
+/// # Safety
+/// `operands` must be those of the call.
+pub unsafe fn submit(
+    call: &Call<impl Fn() -> CUresult>,
+    stream: Stream,
+    operands: Operands,
+) -> CUresult {
     if load::is_catching_up() {
         let _ = call.state.engine.contexts().is_captured(stream);
     }
-    with_retry(call)
+    let result = with_retry(call);
+    if result == sys::CUDA_SUCCESS {
+        // SAFETY: the caller's promise.
+        unsafe { graphs::note_work(&call.state.engine, stream, operands) };
+    }
+    result
 }
 
 /// Forwards a call that may need an unknown amount of memory on the current context's card.

@@ -10,7 +10,7 @@ use ebbtide_manager::{Cause, Lifecycle};
 use ebbtide_os::process;
 use parking_lot::{Mutex, RwLock};
 
-use super::{Call, code, forward, launch_fast_path, overhead};
+use super::{Call, code, forward, graphs, launch_fast_path, overhead};
 use crate::frameworks::{python, torch};
 use crate::report::control;
 use crate::state::State;
@@ -89,18 +89,30 @@ pub fn destroy_stream(call: &Call<impl Fn() -> CUresult>, stream: Stream) -> CUr
 pub fn begin_capture(call: &Call<impl Fn() -> CUresult>, stream: Stream) -> CUresult {
     torch::note_capture();
     around(call, |lifecycle, begin| {
-        lifecycle.begin_capture(stream, begin)
-    })
-}
-
-pub fn end_capture(call: &Call<impl Fn() -> CUresult>, stream: Stream) -> CUresult {
-    around(call, |lifecycle, end| {
-        lifecycle.end_capture(stream, || _ = end())
+        lifecycle.begin_capture(stream, begin);
+        graphs::watch_captures();
     })
 }
 
 /// # Safety
 /// The arguments must be those of the call, here and below.
+pub unsafe fn end_capture(
+    call: &Call<impl Fn() -> CUresult>,
+    stream: Stream,
+    graph: *mut *mut c_void,
+) -> CUresult {
+    let engine = &call.state.engine;
+    around(call, |lifecycle, end| {
+        lifecycle.end_capture(stream, || {
+            if end() && !graph.is_null() {
+                // SAFETY: the driver has just written through it.
+                engine.graphs().finish(unsafe { *graph } as usize);
+            }
+        });
+        graphs::is_capturing(engine);
+    })
+}
+
 pub unsafe fn retain_primary(
     call: &Call<impl Fn() -> CUresult>,
     out: *mut CUcontext,

@@ -13,6 +13,7 @@ use ebbtide_os::process;
 use foldhash::quality::FixedState;
 use parking_lot::Mutex;
 
+use super::operands::Operands;
 use super::{Call, forward, launch_fast_path};
 
 /// Far above the kernels of a large program. Once they are used up, the rest is unexplained.
@@ -74,13 +75,19 @@ pub fn search(call: &Call<impl Fn() -> CUresult>, subject: impl Hash) -> CUresul
 }
 
 /// Measures the first launch of a kernel or a graph.
-pub fn launch(
+///
+/// # Safety
+/// `operands` must be those of the call.
+pub unsafe fn launch(
     call: &Call<impl Fn() -> CUresult>,
     cause: Cause,
     handle: *mut c_void,
     stream: Stream,
+    operands: Operands,
 ) -> CUresult {
-    by_handle(call, cause, handle, &|| forward::submit(call, stream))
+    // SAFETY: the caller's promise.
+    let submit = || unsafe { forward::submit(call, stream, operands) };
+    by_handle(call, cause, handle, &submit)
 }
 
 fn by_handle(

@@ -8,15 +8,20 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use ebbtide_cuda::Stream;
 use ebbtide_cuda::sys::{
-    self, CUDA_MEMCPY2D, CUDA_MEMCPY3D, CUcontext, CUdevice, CUdeviceptr, CUipcMemHandle,
-    CUlaunchConfig, CUmemAccessDesc, CUmemAllocationProp, CUmemLocation, CUmemPoolProps,
-    CUmemoryPool, CUresult, CUstream,
+    self, CUDA_MEMCPY2D, CUDA_MEMCPY3D, CUcontext, CUdevice, CUdeviceptr, CUgraphNodeParams,
+    CUipcMemHandle, CUlaunchConfig, CUmemAccessDesc, CUmemAllocationProp, CUmemLocation,
+    CUmemPoolProps, CUmemoryPool, CUresult, CUstream,
 };
 use ebbtide_manager::Cause;
 
+use super::operands::Operands::{Kernel, Lists, Nothing, One, Structures, Two};
+use super::operands::{
+    CU_MEM_DECOMPRESS_PARAMS_BYTES, CU_STREAM_BATCH_MEM_OP_PARAMS_BYTES,
+    CUDA_MEMCPY3D_BATCH_OP_BYTES, CUDA_MEMCPY3D_PEER_BYTES,
+};
 use super::{
-    Hook, alloc, checkpoint, copies, enter, forward, ipc, launch_fast_path, lifecycle, out_of_line,
-    overhead, pages, pinned, pools, queries,
+    Hook, alloc, checkpoint, copies, enter, forward, graphs, ipc, launch_fast_path, lifecycle,
+    out_of_line, overhead, pages, pinned, pools, queries,
 };
 use crate::frameworks::python;
 
@@ -60,23 +65,26 @@ macro_rules! hooks {
     };
 }
 
-/// The other calls that queue work, of which only the stream matters. Each takes at most nine
-/// arguments, all integers or pointers, so one hook that passes on nine words serves them all. Those
-/// on the default stream are hooked only in their per-thread variant.
+/// The other calls that queue work, of which only the stream and the operands matter. Each takes at
+/// most nine arguments, all integers or pointers, so one hook that passes on nine words serves them all.
+/// Those on the default stream are hooked only in their per-thread variant.
 macro_rules! submissions {
-    ($(stream at $index:literal: $($name:ident),+;)+ default stream: $($implicit:ident),+;) => {
+    (|$word:ident| $(stream at $index:literal, $operands:expr => $($name:ident),+;)+ $(default stream, $implied:expr => $($implicit:ident),+;)+) => {
         pub(super) static SUBMISSIONS: &[Hook] = &[
             $($(
-                submissions!(@hook stringify!($name), Stream::LEGACY, $index),
-                submissions!(@hook concat!(stringify!($name), "_ptsz"), Stream::PER_THREAD, $index),
+                submissions!(@hook stringify!($name), Stream::LEGACY, $index, $word $operands),
+                submissions!(@hook concat!(stringify!($name), "_ptsz"), Stream::PER_THREAD, $index, $word $operands),
             )+)+
-            $(submissions!(@hook concat!(stringify!($implicit), "_ptds"), Stream::PER_THREAD, 9),)+
+            $($(submissions!(@hook concat!(stringify!($implicit), "_ptds"), Stream::PER_THREAD, 9, $word $implied),)+)+
         ];
     };
-    (@hook $name:expr, $default_stream:expr, $index:literal) => {
+    (@hook $name:expr, $default_stream:expr, $index:literal, $word:ident $operands:expr) => {
         hook!($name, $default_stream, (a: Ptr, b: Ptr, c: Ptr, d: Ptr, e: Ptr, f: Ptr, g: Ptr, h: Ptr, i: Ptr), call default
             [forward::is_ordinary(Stream::from_raw([a, b, c, d, e, f, g, h, i, null_mut()][$index], default))]
-            forward::submit(&call, call.stream([a, b, c, d, e, f, g, h, i, null_mut()][$index])))
+            {
+                let $word = [a, b, c, d, e, f, g, h, i, null_mut()];
+                forward::submit(&call, call.stream($word[$index]), $operands)
+            })
     };
 }
 
@@ -150,8 +158,8 @@ hooks! { |call, default|
     cuStreamBeginCaptureToGraph / cuStreamBeginCaptureToGraph_ptsz(stream: CUstream, graph: Ptr, nodes: Ptr, edges: Ptr, count: usize, mode: c_int) => lifecycle::begin_capture(&call, call.stream(stream));
     cuStreamBeginRecaptureToGraph / cuStreamBeginRecaptureToGraph_ptsz(stream: CUstream, mode: c_int, graph: Ptr, callback: Ptr, data: Ptr) => lifecycle::begin_capture(&call, call.stream(stream));
     cuStreamBeginCaptureToCig / cuStreamBeginCaptureToCig_ptsz(stream: CUstream, parameters: Ptr) => lifecycle::begin_capture(&call, call.stream(stream));
-    cuStreamEndCapture / cuStreamEndCapture_ptsz(stream: CUstream, graph: Ptr) => lifecycle::end_capture(&call, call.stream(stream));
-    cuStreamEndCaptureToCig / cuStreamEndCaptureToCig_ptsz(stream: CUstream) => lifecycle::end_capture(&call, call.stream(stream));
+    cuStreamEndCapture / cuStreamEndCapture_ptsz(stream: CUstream, graph: *mut Ptr) => lifecycle::end_capture(&call, call.stream(stream), graph);
+    cuStreamEndCaptureToCig / cuStreamEndCaptureToCig_ptsz(stream: CUstream) => lifecycle::end_capture(&call, call.stream(stream), null_mut());
 
     cuDevicePrimaryCtxRetain(out: *mut CUcontext, device: CUdevice) => lifecycle::retain_primary(&call, out, device);
     cuCtxCreate_v2(out: *mut CUcontext, flags: c_uint, device: CUdevice) => lifecycle::create_context(&call, out, device);
@@ -193,19 +201,31 @@ hooks! { |call, default|
     cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(out: Ptr, function: Ptr, threads: c_int, shared: usize, flags: c_uint) => overhead::lookup(&call, function), unless launch_fast_path::lookup(function);
     cuModuleUnload(module: Ptr) => overhead::unload(&call);
     cuLibraryUnload(library: Ptr) => overhead::unload(&call);
-    cuGraphExecDestroy(graph: Ptr) => overhead::measure_only(&call, Cause::Graphs);
+    cuGraphExecDestroy(graph: Ptr) => overhead::measured(&call, Cause::Graphs, || graphs::destroy(&call, graph));
     cuDeviceGraphMemTrim(device: CUdevice) => overhead::measure_only(&call, Cause::Graphs);
     cuArrayDestroy(array: Ptr) => overhead::measure_only(&call, Cause::Arrays);
     cuMipmappedArrayDestroy(array: Ptr) => overhead::measure_only(&call, Cause::Arrays);
-    cuGraphInstantiateWithFlags(out: Ptr, graph: Ptr, flags: u64) => overhead::measure(&call, Cause::Graphs);
-    cuGraphInstantiateWithParams / cuGraphInstantiateWithParams_ptsz(out: Ptr, graph: Ptr, parameters: Ptr) => overhead::measure(&call, Cause::Graphs);
-    cuGraphUpload / cuGraphUpload_ptsz(graph: Ptr, stream: CUstream) => overhead::measured(&call, Cause::Graphs, || forward::submit(&call, call.stream(stream)));
+    cuGraphInstantiate(out: *mut Ptr, graph: Ptr, node: Ptr, log: Ptr, bytes: usize) => overhead::measure(&call.with(|| graphs::copy(&call, graph, out)), Cause::Graphs);
+    cuGraphInstantiate_v2(out: *mut Ptr, graph: Ptr, node: Ptr, log: Ptr, bytes: usize) => overhead::measure(&call.with(|| graphs::copy(&call, graph, out)), Cause::Graphs);
+    cuGraphInstantiateWithFlags(out: *mut Ptr, graph: Ptr, flags: u64) => overhead::measure(&call.with(|| graphs::copy(&call, graph, out)), Cause::Graphs);
+    cuGraphInstantiateWithParams / cuGraphInstantiateWithParams_ptsz(out: *mut Ptr, graph: Ptr, parameters: Ptr) => overhead::measure(&call.with(|| graphs::copy(&call, graph, out)), Cause::Graphs);
+    cuGraphUpload / cuGraphUpload_ptsz(graph: Ptr, stream: CUstream) => overhead::measured(&call, Cause::Graphs, || forward::submit(&call, call.stream(stream), Nothing));
+
+    cuGraphCreate(out: *mut Ptr, flags: c_uint) => graphs::after(&call, |it| it.create(*out as usize));
+    cuGraphClone(out: *mut Ptr, graph: Ptr) => graphs::copy(&call, graph, out);
+    cuGraphExecUpdate(executable: Ptr, graph: Ptr, node: Ptr, outcome: Ptr) => graphs::after(&call, |it| it.copy(graph as usize, executable as usize));
+    cuGraphExecUpdate_v2(executable: Ptr, graph: Ptr, outcome: Ptr) => graphs::after(&call, |it| it.copy(graph as usize, executable as usize));
+    cuGraphAddChildGraphNode(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, child: Ptr) => graphs::after(&call, |it| it.embed(child as usize, graph as usize, *out as usize));
+    cuGraphExecChildGraphNodeSetParams(executable: Ptr, node: Ptr, child: Ptr) => graphs::after(&call, |it| it.embed(child as usize, executable as usize, node as usize));
+    cuGraphAddNode(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, node: *const CUgraphNodeParams) => graphs::add_node(&call, out, graph, node);
+    cuGraphAddNode_v2(out: *mut Ptr, graph: Ptr, nodes: Ptr, edges: Ptr, count: usize, node: *const CUgraphNodeParams) => graphs::add_node(&call, out, graph, node);
+    cuGraphDestroy(graph: Ptr) => graphs::destroy(&call, graph);
 
     // So can these, which queue work.
-    cuLaunchKernel / cuLaunchKernel_ptsz(function: Ptr, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr, extra: Ptr) => overhead::launch(&call, Cause::Launches, function, call.stream(stream)), unless launch_fast_path::launch(Cause::Launches, function, Stream::from_raw(stream, default));
-    cuLaunchCooperativeKernel / cuLaunchCooperativeKernel_ptsz(function: Ptr, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr) => overhead::launch(&call, Cause::Launches, function, call.stream(stream)), unless launch_fast_path::launch(Cause::Launches, function, Stream::from_raw(stream, default));
-    cuLaunchKernelEx / cuLaunchKernelEx_ptsz(launch: *const CUlaunchConfig, function: Ptr, arguments: Ptr, extra: Ptr) => overhead::launch(&call, Cause::Launches, function, call.stream(stream_in(launch))), unless launch_fast_path::launch(Cause::Launches, function, Stream::from_raw(stream_in(launch), default));
-    cuGraphLaunch / cuGraphLaunch_ptsz(graph: Ptr, stream: CUstream) => overhead::launch(&call, Cause::Graphs, graph, call.stream(stream)), unless launch_fast_path::launch(Cause::Graphs, graph, Stream::from_raw(stream, default));
+    cuLaunchKernel / cuLaunchKernel_ptsz(function: Ptr, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr, extra: Ptr) => overhead::launch(&call, Cause::Launches, function, call.stream(stream), Kernel { function, arguments, extra }), unless launch_fast_path::launch(Cause::Launches, function, Stream::from_raw(stream, default));
+    cuLaunchCooperativeKernel / cuLaunchCooperativeKernel_ptsz(function: Ptr, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr) => overhead::launch(&call, Cause::Launches, function, call.stream(stream), Kernel { function, arguments, extra: null_mut() }), unless launch_fast_path::launch(Cause::Launches, function, Stream::from_raw(stream, default));
+    cuLaunchKernelEx / cuLaunchKernelEx_ptsz(launch: *const CUlaunchConfig, function: Ptr, arguments: Ptr, extra: Ptr) => overhead::launch(&call, Cause::Launches, function, call.stream(stream_in(launch)), Kernel { function, arguments, extra }), unless launch_fast_path::launch(Cause::Launches, function, Stream::from_raw(stream_in(launch), default));
+    cuGraphLaunch / cuGraphLaunch_ptsz(graph: Ptr, stream: CUstream) => overhead::launch(&call, Cause::Graphs, graph, call.stream(stream), Nothing), unless launch_fast_path::launch(Cause::Graphs, graph, Stream::from_raw(stream, default));
 
     // These may copy between cards.
     cuMemcpy / cuMemcpy_ptds(to: u64, from: u64, bytes: usize) => copies::linear(&call, to, from, bytes, call.stream(null_mut())), unless copies::is_ordinary(Stream::from_raw(null_mut(), default));
@@ -219,34 +239,33 @@ hooks! { |call, default|
     cuMemcpy3DAsync_v2 / cuMemcpy3DAsync_v2_ptsz(copy: *const CUDA_MEMCPY3D, stream: CUstream) => copies::shaped(&call, copy.as_ref().copied(), call.stream(stream)), unless copies::is_ordinary(Stream::from_raw(stream, default));
 }
 
-submissions! {
-    stream at 0:
-        cuLaunchHostFunc, cuLaunchHostFunc_v2, cuStreamAddCallback, cuStreamAttachMemAsync,
-        cuStreamWaitEvent, cuStreamBatchMemOp, cuStreamBatchMemOp_v2, cuStreamWaitValue32,
-        cuStreamWaitValue32_v2, cuStreamWaitValue64, cuStreamWaitValue64_v2,
-        cuStreamWriteValue32, cuStreamWriteValue32_v2, cuStreamWriteValue64,
-        cuStreamWriteValue64_v2;
-    stream at 1:
-        cuEventRecord, cuEventRecordWithFlags, cuMemcpy3DPeerAsync;
-    stream at 2:
-        cuGraphicsMapResources, cuGraphicsUnmapResources, cuMemMapArrayAsync,
-        cuMemcpy3DWithAttributesAsync;
-    stream at 3:
-        cuMemcpyHtoDAsync_v2, cuMemcpyDtoHAsync_v2, cuMemcpy3DBatchAsync_v2, cuMemsetD8Async,
-        cuMemsetD16Async, cuMemsetD32Async, cuMemPrefetchAsync, cuSignalExternalSemaphoresAsync,
-        cuWaitExternalSemaphoresAsync, cuLaunchGridAsync, cuFabricCpyBatchAsync;
-    stream at 4:
-        cuMemcpyAtoHAsync_v2, cuMemcpyHtoAAsync_v2, cuMemcpy3DBatchAsync,
-        cuMemcpyWithAttributesAsync, cuMemBatchDecompressAsync, cuMemDiscardBatchAsync,
-        cuMemPrefetchAsync_v2;
-    stream at 5:
-        cuMemcpyPeerAsync, cuMemsetD2D8Async, cuMemsetD2D16Async, cuMemsetD2D32Async;
-    stream at 7:
-        cuMemcpyBatchAsync_v2, cuMemPrefetchBatchAsync, cuMemDiscardAndPrefetchBatchAsync;
-    stream at 8:
-        cuMemcpyBatchAsync;
-    default stream:
-        cuMemcpy3DPeer, cuMemcpyAtoA_v2, cuMemcpyAtoD_v2, cuMemcpyAtoH_v2, cuMemcpyDtoA_v2,
-        cuMemcpyDtoH_v2, cuMemcpyHtoA_v2, cuMemcpyHtoD_v2, cuMemcpyPeer, cuMemsetD8_v2,
-        cuMemsetD16_v2, cuMemsetD32_v2, cuMemsetD2D8_v2, cuMemsetD2D16_v2, cuMemsetD2D32_v2;
+submissions! { |word|
+    stream at 0, Nothing => cuLaunchHostFunc, cuLaunchHostFunc_v2, cuStreamAddCallback, cuStreamAttachMemAsync, cuStreamWaitEvent;
+    stream at 0, One(word[1] as u64) => cuStreamWaitValue32, cuStreamWaitValue32_v2, cuStreamWaitValue64, cuStreamWaitValue64_v2;
+    stream at 0, One(word[1] as u64) => cuStreamWriteValue32, cuStreamWriteValue32_v2, cuStreamWriteValue64, cuStreamWriteValue64_v2;
+    stream at 0, Structures(word[2], word[1] as c_uint as usize, CU_STREAM_BATCH_MEM_OP_PARAMS_BYTES) => cuStreamBatchMemOp, cuStreamBatchMemOp_v2;
+    stream at 1, Nothing => cuEventRecord, cuEventRecordWithFlags;
+    stream at 1, Structures(word[0], 1, CUDA_MEMCPY3D_PEER_BYTES) => cuMemcpy3DPeerAsync;
+    stream at 2, Nothing => cuGraphicsMapResources, cuGraphicsUnmapResources, cuMemMapArrayAsync;
+    stream at 2, Structures(word[0], 1, CUDA_MEMCPY3D_BATCH_OP_BYTES) => cuMemcpy3DWithAttributesAsync;
+    stream at 3, Nothing => cuMemPrefetchAsync, cuSignalExternalSemaphoresAsync, cuWaitExternalSemaphoresAsync, cuLaunchGridAsync, cuFabricCpyBatchAsync;
+    stream at 3, One(word[0] as u64) => cuMemcpyHtoDAsync_v2, cuMemsetD8Async, cuMemsetD16Async, cuMemsetD32Async;
+    stream at 3, One(word[1] as u64) => cuMemcpyDtoHAsync_v2;
+    stream at 3, Structures(word[1], word[0] as usize, CUDA_MEMCPY3D_BATCH_OP_BYTES) => cuMemcpy3DBatchAsync_v2;
+    stream at 4, Nothing => cuMemcpyAtoHAsync_v2, cuMemcpyHtoAAsync_v2, cuMemDiscardBatchAsync, cuMemPrefetchAsync_v2;
+    stream at 4, Two(word[0] as u64, word[1] as u64) => cuMemcpyWithAttributesAsync;
+    stream at 4, Structures(word[1], word[0] as usize, CUDA_MEMCPY3D_BATCH_OP_BYTES) => cuMemcpy3DBatchAsync;
+    stream at 4, Structures(word[0], word[1] as usize, CU_MEM_DECOMPRESS_PARAMS_BYTES) => cuMemBatchDecompressAsync;
+    stream at 5, One(word[0] as u64) => cuMemsetD2D8Async, cuMemsetD2D16Async, cuMemsetD2D32Async;
+    stream at 5, Two(word[0] as u64, word[2] as u64) => cuMemcpyPeerAsync;
+    stream at 7, Nothing => cuMemPrefetchBatchAsync, cuMemDiscardAndPrefetchBatchAsync;
+    stream at 7, Lists(word[0], word[1], word[3] as usize) => cuMemcpyBatchAsync_v2;
+    stream at 8, Lists(word[0], word[1], word[3] as usize) => cuMemcpyBatchAsync;
+    default stream, Nothing => cuMemcpyAtoA_v2, cuMemcpyAtoH_v2, cuMemcpyHtoA_v2;
+    default stream, One(word[0] as u64) => cuMemcpyAtoD_v2, cuMemcpyHtoD_v2, cuMemsetD8_v2, cuMemsetD16_v2, cuMemsetD32_v2;
+    default stream, One(word[0] as u64) => cuMemsetD2D8_v2, cuMemsetD2D16_v2, cuMemsetD2D32_v2;
+    default stream, One(word[1] as u64) => cuMemcpyDtoH_v2;
+    default stream, One(word[2] as u64) => cuMemcpyDtoA_v2;
+    default stream, Two(word[0] as u64, word[2] as u64) => cuMemcpyPeer;
+    default stream, Structures(word[0], 1, CUDA_MEMCPY3D_PEER_BYTES) => cuMemcpy3DPeer;
 }

@@ -15,7 +15,7 @@ use crate::state::State;
 use crate::tracking::{Found, Source};
 
 const OPEN_ELSEWHERE: &str = "freed, but still open in another process";
-const HELD_BACK: &str = "freed, but another stream or a graph may still use it";
+const HELD_BACK: &str = "freed, but another stream may still use it";
 /// How many of the largest blocks an account lists.
 const LISTED_BLOCKS: usize = 4096;
 

@@ -39,6 +39,41 @@ def install_during_a_capture(name):
     return replay_with_a_pause(name, capture(name, IDLE_S, install_statement()))
 
 
+def replay_after_dropping_the_input(name):
+    """The input is large, so that no other block shares its pages."""
+    library = load(name)
+    source, result = library.take(GIB // 4, 1), library.take(NBYTES, 0)
+    start = len(source) // 2
+
+    def add():
+        module = getattr(library, name)
+        module.add(source[start : start + len(result)], word(1), out=result)
+
+    add()
+    replay = {"cupy": _cupy_replayer, "torch": _torch_replayer}[name](library, add)
+    result[:] = 0
+    source = None
+    time.sleep(IDLE_S)
+    replay()
+    return {"right": library.intact(result, 2)}
+
+
+def _cupy_replayer(library, work):
+    stream = library.cupy.cuda.Stream(non_blocking=True)
+    with stream:
+        stream.begin_capture()
+        work()
+        captured = stream.end_capture()
+    return lambda: (captured.launch(stream), stream.synchronize())
+
+
+def _torch_replayer(library, work):
+    cuda = library.torch.cuda
+    with cuda.graph(captured := cuda.CUDAGraph()):
+        work()
+    return lambda: (captured.replay(), cuda.synchronize())
+
+
 def _cupy_graph(library, pause):
     cupy = library.cupy
     stream = cupy.cuda.Stream(non_blocking=True)

@@ -143,3 +143,27 @@ def test_with_no_pool_its_own_is_emptied_until_something_is_captured(managed):
         assert pool.free_bytes() == MIB
     """
     managed(program, pool="none", keep="20ms").passed_quietly()
+
+
+@pytest.mark.parametrize("end", ["pool.free_all_blocks()", "call('cuGraphExecDestroy', runnable)"])
+def test_an_array_that_a_graph_points_into_stays_mapped_after_its_free(managed, end):
+    program = f"""
+        import cupy, ebbtide
+        from ctypes import byref, c_uint64 as word
+        pool, data = cupy.get_default_memory_pool(), cupy.cuda.alloc(200 * MIB)
+        stream, graph, runnable = word(cupy.cuda.Stream().ptr), word(), word()
+        call("cuStreamBeginCapture_v2", stream, 0)
+        call("cuMemsetD8Async", word(data.ptr + 100 * MIB), 1, word(4), stream)
+        call("cuStreamEndCapture", stream, byref(graph))
+        call("cuGraphInstantiateWithFlags", byref(runnable), graph, word(0))
+        call("cuGraphDestroy", graph)
+        del data
+        ebbtide.trim()
+        assert pool.used_bytes() == 0 and pool.free_bytes() >= 200 * MIB
+        call("cuGraphLaunch", runnable, stream)
+        call("cuStreamSynchronize", stream)
+        {end}
+        ebbtide.trim()
+        assert pool.total_bytes() == 0
+    """
+    managed(program).passed_quietly()

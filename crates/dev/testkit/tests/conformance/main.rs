@@ -9,6 +9,7 @@ mod captures;
 mod contexts;
 mod entry_points;
 mod faults;
+mod kernels;
 mod memory;
 mod pages;
 mod pools;

@@ -11,7 +11,7 @@
 //! | `choices` | Says when the program wants what only the native allocator can do |
 //! | `probe` | Proves PyTorch's layouts on one block, before any is pooled |
 //! | `refusal` | Has the native allocator throw PyTorch's own error |
-//! | `uses` | Holds back a freed block that other streams, or a graph, may still use |
+//! | `uses` | Holds back a freed block that other streams may still use |
 //! | `private` | Follows graphs' pools and `MemPool`, which stay with PyTorch |
 //! | `received` | Closes the IPC handles of received tensors without waiting for the GPU |
 //! | `stats` | Adds the pooled blocks to PyTorch's statistics |
@@ -51,7 +51,7 @@ pub use self::refusal::{Growth, growth};
 pub use self::slots::{bypass_on_this_thread, hook_allocator};
 pub use self::stats::rounded;
 pub use self::tensors::pooled_tensors;
-pub use self::uses::{finish_a_free, pending_bytes, release_kept, waiting_on};
+pub use self::uses::{finish_a_free, pending_bytes, waiting_on};
 pub use self::watcher::{add_earlier, blocks, hook_profiler, is_segment};
 use crate::state::State;
 

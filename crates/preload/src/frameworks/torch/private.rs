@@ -173,13 +173,6 @@ pub fn note_capture() {
     publish(&pools);
 }
 
-/// The pool that a capture on this card is using.
-pub fn captured_into(card: usize) -> Option<PoolId> {
-    let is_open =
-        |pool: &&Pool| pool.card == card && pool.openings.iter().any(|it| it.is_a_captures);
-    POOLS.lock().iter().rfind(is_open).map(|pool| pool.id)
-}
-
 /// The kind of pool that a segment belongs to.
 pub fn private_pool_in(segment: Range<u64>) -> Option<PrivatePool> {
     let overlaps = |pool: &&Pool| {

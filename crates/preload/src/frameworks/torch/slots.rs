@@ -15,7 +15,7 @@ use std::time::Duration;
 use ebbtide_cuda::sys::{self, CUresult, CUstream};
 use ebbtide_cuda::{LIBRARY, Stream};
 use ebbtide_detour::{Detour, Threads};
-use ebbtide_manager::TRIM_TIMEOUT;
+use ebbtide_manager::{Keeper, TRIM_TIMEOUT};
 use ebbtide_os::process;
 
 use super::c10::{
@@ -233,7 +233,9 @@ unsafe extern "C-unwind" fn empty_cache(this: This, pool: PoolId) {
             false => TRIM_TIMEOUT,
         };
         tensors::guarded(|| {
-            uses::release_kept(|_| true);
+            for card in state.engine.cards().iter() {
+                card.release_graph_inputs(Some(Keeper::Torch));
+            }
             state.engine.trim(timeout)
         });
     }
@@ -301,7 +303,6 @@ unsafe extern "C-unwind" fn release_pool(this: This, card: i8, pool: PoolId) {
     unsafe {
         if (native().pool_users)(this, card, pool) <= 1 {
             private::release(card as usize, pool);
-            uses::release_kept(|keeper| keeper == (card as usize, pool));
         }
         (native().release_pool)(this, card, pool)
     }

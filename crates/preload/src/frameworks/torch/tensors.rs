@@ -54,8 +54,7 @@ struct Unlocked;
 
 impl Frameworks for Unlocked {
     fn give_back(&self, demand: Demand) -> bool {
-        (demand == Demand::Caches && uses::release_kept(|_| true))
-            | python::give_back_unlocked(demand)
+        python::give_back_unlocked(demand)
     }
 }
 

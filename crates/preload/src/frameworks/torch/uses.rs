@@ -1,10 +1,5 @@
-//! Freed tensors that the GPU may use after their own stream has finished with them. They stay
-//! allocated meanwhile.
-//!
-//! - One that `record_stream` has named waits until each such stream has reached an event that was
-//!   recorded at the free.
-//! - One that is freed during a capture may be the graph's input. PyTorch leaves it mapped until its
-//!   cache is emptied. So it is *kept* until then, or until the graph goes or memory is short.
+//! Freed tensors that `record_stream` has named. Each stays allocated until those streams have reached
+//! an event that was recorded at the free.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
@@ -16,15 +11,12 @@ use ebbtide_manager::{Block, Engine, Free};
 use ebbtide_os::process;
 use parking_lot::Mutex;
 
-use super::c10::PoolId;
-use super::{private, tensors};
+use super::tensors;
 use crate::state::{self, State};
 use crate::tracking::events;
 
 /// A stream, with the card that a default one belongs to.
 type User = (usize, Stream);
-/// A graph's pool, with its card.
-type Keeper = (usize, PoolId);
 
 /// The live blocks that have other users, by address.
 static USERS: Mutex<BTreeMap<u64, Vec<User>>> = Mutex::new(BTreeMap::new());
@@ -44,7 +36,6 @@ struct Freed {
     spare_events: Vec<(Context, Event)>,
     /// How many contexts had ended when the events were last known to be alive.
     ended: u64,
-    kept: Vec<(Keeper, Block)>,
 }
 
 static FREED: Mutex<Freed> = Mutex::new(Freed {
@@ -52,7 +43,6 @@ static FREED: Mutex<Freed> = Mutex::new(Freed {
     queues: Vec::new(),
     spare_events: Vec::new(),
     ended: 0,
-    kept: Vec::new(),
 });
 static ANY_WAITING: AtomicBool = AtomicBool::new(false);
 
@@ -74,18 +64,13 @@ pub fn hold_back(state: &State, address: u64) -> Option<Block> {
         let users = all.remove(&address);
         ANY_USERS.store(!all.is_empty(), Ordering::Relaxed);
         drop(all);
-        let is_capturing = engine.contexts().is_capturing();
-        let (block, _) = (is_capturing || users.is_some()).then(|| tensors::find(address))??;
-        let pool = is_capturing
-            .then(|| private::captured_into(block.card))
-            .flatten();
-        (pool.is_some() || users.is_some()).then(|| events::freed(address))?;
-        if let Some(pool) = pool {
-            FREED.lock().kept.push(((block.card, pool), block));
-        } else if with_events(engine, |it| it.add(engine, block, users?))
-            .flatten()
-            .is_none()
-        {
+        // The graph may read it through a pointer that is not among its arguments.
+        if engine.contexts().is_capturing() {
+            engine.graphs().add_to_captures(address);
+        }
+        let (users, (block, _)) = (users?, tensors::find(address)?);
+        events::freed(address);
+        if (with_events(engine, |it| it.add(engine, block, users)).flatten()).is_none() {
             // In a capture no event may be recorded, so a context fence must do.
             let _ = engine.free(address, Free::Deferred);
         }
@@ -94,18 +79,6 @@ pub fn hold_back(state: &State, address: u64) -> Option<Block> {
     let engine = &state.engine;
     (ANY_USERS.load(Ordering::Relaxed) || engine.contexts().is_capturing())
         .then(|| if_in_use(engine, address))?
-}
-
-/// Frees the kept tensors of some graphs. Says whether there were any.
-pub fn release_kept(of: impl Fn(Keeper) -> bool) -> bool {
-    let Some(state) = state::built().filter(|_| !process::is_fork()) else {
-        return false;
-    };
-    let released: Vec<_> = FREED.lock().kept.extract_if(.., |it| of(it.0)).collect();
-    for (_, block) in &released {
-        let _ = state.engine.free(block.address, Free::Deferred);
-    }
-    !released.is_empty()
 }
 
 /// Frees the blocks whose users have finished. It never waits.
@@ -152,13 +125,13 @@ pub fn pending_bytes(card: usize) -> u64 {
     waiting_on(card).values().sum()
 }
 
-/// The size of each block that waits or is kept, by address.
+/// The size of each block that waits, by address.
 pub fn waiting_on(card: usize) -> BTreeMap<u64, u64> {
     if process::is_fork() {
         return BTreeMap::new();
     }
     let freed = FREED.lock();
-    let blocks = (freed.waiting.values().map(|it| &it.0)).chain(freed.kept.iter().map(|it| &it.1));
+    let blocks = freed.waiting.values().map(|it| &it.0);
     (blocks
         .filter(|it| it.card == card)
         .map(|it| (it.address, it.bytes)))

@@ -1,0 +1,45 @@
+//! What a launch is made of: a kernel's parameters, and the graph that captures it.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use crate::{Driver, Stream, sys};
+
+impl Driver {
+    /// The size of each parameter of a kernel. There are none before CUDA 12.4, which cannot tell.
+    ///
+    /// # Safety
+    /// `handle` must be a live `CUfunction` or `CUkernel`. A launch takes either.
+    pub unsafe fn parameter_bytes(&self, handle: *mut c_void) -> impl Iterator<Item = usize> {
+        let ask = move |call: Option<unsafe extern "C" fn(_, _, _, _) -> _>, index: usize| {
+            let (mut offset, mut bytes) = (0, 0);
+            // SAFETY: the outputs are locals, and each call refuses a handle of the other kind.
+            let result = unsafe { call?(handle, index, &raw mut offset, &raw mut bytes) };
+            (result == sys::CUDA_SUCCESS).then_some(bytes)
+        };
+        let call = match ask(self.table.cuFuncGetParamInfo, 0) {
+            Some(_) => self.table.cuFuncGetParamInfo,
+            None => self.table.cuKernelGetParamInfo,
+        };
+        (0..).map_while(move |index| ask(call, index))
+    }
+
+    /// The graph that `stream` is being captured into. Asking does the capture no harm.
+    pub fn captured_graph(&self, stream: Stream) -> Option<usize> {
+        let (mut status, mut id, mut graph) = (0, 0, null_mut());
+        let (stream, no_nodes, no_count) = (stream.as_raw(), null_mut(), null_mut());
+        // SAFETY: the stream is alive, and the outputs are locals or may be null.
+        unsafe {
+            self.cuStreamGetCaptureInfo_v2(
+                stream,
+                &mut status,
+                &mut id,
+                &mut graph,
+                no_nodes,
+                no_count,
+            )
+        }
+        .ok()?;
+        (status == sys::CU_STREAM_CAPTURE_STATUS_ACTIVE).then_some(graph as usize)
+    }
+}

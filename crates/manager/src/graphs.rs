@@ -1,0 +1,176 @@
+//! The pooled blocks that each CUDA graph points into. They are noted while it is captured, and pass
+//! to its clones, its parents and its executable graphs. Those of the frameworks stay mapped, even if
+//! they are freed, until the last of these is destroyed.
+
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use crate::card::Cards;
+use crate::streams::GraphId;
+use crate::sync::Mutex;
+
+/// The driver's handle of a graph or of an executable graph.
+type Handle = usize;
+
+/// What the work that was added to one graph points into.
+struct Inputs {
+    cards: Arc<Cards>,
+    id: GraphId,
+    /// The address of each block. A block may have been freed since.
+    blocks: Mutex<HashSet<u64>>,
+}
+
+#[derive(Default)]
+struct Graph {
+    own: Option<Arc<Inputs>>,
+    /// Those of other graphs, by the node through which they came.
+    included: HashMap<Handle, Vec<Arc<Inputs>>>,
+}
+
+#[derive(Default)]
+struct State {
+    graphs: HashMap<Handle, Graph>,
+    /// The graphs that a capture has made and not yet handed to the program. If the capture fails,
+    /// the driver destroys them unseen.
+    unfinished: HashSet<Handle>,
+    /// The graph that owns each body of a conditional node, and each child that was moved.
+    owners: HashMap<Handle, Handle>,
+    last_id: GraphId,
+}
+
+/// Follows the program's graphs.
+pub struct Graphs {
+    cards: Arc<Cards>,
+    state: Mutex<State>,
+}
+
+impl Inputs {
+    fn add(&self, address: u64) {
+        if let Ok((heap, offset)) = self.cards.heap_at(address)
+            && let Some(start) = heap.add_to_graph(offset, self.id)
+        {
+            self.blocks.lock().insert(address - offset + start);
+        }
+    }
+}
+
+impl Drop for Inputs {
+    fn drop(&mut self) {
+        for &address in self.blocks.lock().iter() {
+            if let Ok((heap, offset)) = self.cards.heap_at(address) {
+                heap.remove_from_graph(offset, self.id);
+            }
+        }
+        self.cards.heaps().for_each(|heap| heap.end_graph(self.id));
+    }
+}
+
+impl State {
+    fn owner(&self, graph: Handle) -> Handle {
+        self.owners.get(&graph).copied().unwrap_or(graph)
+    }
+
+    fn inputs_of(&self, graph: Handle) -> impl Iterator<Item = &Arc<Inputs>> {
+        let graph = self.graphs.get(&self.owner(graph)).into_iter();
+        graph.flat_map(|it| it.own.iter().chain(it.included.values().flatten()))
+    }
+
+    fn forget(&mut self, graph: Handle) {
+        self.graphs.remove(&graph);
+        self.unfinished.remove(&graph);
+        (self.owners).retain(|&owned, &mut owner| owned != graph && owner != graph);
+    }
+}
+
+impl Graphs {
+    pub(crate) fn new(cards: Arc<Cards>) -> Self {
+        Self {
+            cards,
+            state: Mutex::default(),
+        }
+    }
+
+    fn own_inputs(&self, state: &mut State, graph: Handle) -> Arc<Inputs> {
+        let graph = state.graphs.entry(state.owner(graph)).or_default();
+        let own = graph.own.get_or_insert_with(|| {
+            state.last_id += 1;
+            Arc::new(Inputs {
+                cards: self.cards.clone(),
+                id: state.last_id,
+                blocks: Mutex::default(),
+            })
+        });
+        own.clone()
+    }
+
+    /// The program has an empty `graph` of its own.
+    pub fn create(&self, graph: Handle) {
+        let mut state = self.state.lock();
+        state.forget(graph);
+        state.graphs.insert(graph, Graph::default());
+    }
+
+    /// Work has been captured into `graph`. `words` shows its visitor whatever in that may be an address.
+    pub fn capture(&self, graph: Handle, words: impl FnOnce(&mut dyn FnMut(u64))) {
+        let mut state = self.state.lock();
+        if !state.graphs.contains_key(&state.owner(graph)) {
+            state.unfinished.insert(graph);
+        }
+        let inputs = self.own_inputs(&mut state, graph);
+        drop(state);
+        words(&mut |word| inputs.add(word));
+    }
+
+    /// Counts a block among the inputs of each graph that a capture is making.
+    pub fn add_to_captures(&self, address: u64) {
+        let state = self.state.lock();
+        let own = |graph| state.graphs.get(graph)?.own.as_ref();
+        (state.unfinished.iter().filter_map(own)).for_each(|inputs| inputs.add(address));
+    }
+
+    /// A capture has ended, and has handed `graph` to the program.
+    pub fn finish(&self, graph: Handle) {
+        self.state.lock().unfinished.remove(&graph);
+    }
+
+    /// No capture is under way, so those that have not finished have failed.
+    pub fn forget_unfinished(&self) {
+        let mut state = self.state.lock();
+        for graph in std::mem::take(&mut state.unfinished) {
+            state.forget(graph);
+        }
+    }
+
+    /// `copy` now does what `graph` does, as its clone or its executable graph.
+    pub fn copy(&self, graph: Handle, copy: Handle) {
+        let mut state = self.state.lock();
+        let included = HashMap::from_iter([(copy, state.inputs_of(graph).cloned().collect())]);
+        state.forget(copy);
+        let own = None;
+        state.graphs.insert(copy, Graph { own, included });
+    }
+
+    /// A `node` of `parent` now does what `child` does.
+    pub fn embed(&self, child: Handle, parent: Handle, node: Handle) {
+        let mut state = self.state.lock();
+        let (inputs, parent) = (
+            state.inputs_of(child).cloned().collect(),
+            state.owner(parent),
+        );
+        (state.graphs.entry(parent).or_default().included).insert(node, inputs);
+    }
+
+    /// `graph` is a part of `parent` from now on, and ends with it.
+    pub fn give_to(&self, graph: Handle, parent: Handle) {
+        let mut state = self.state.lock();
+        state.forget(graph);
+        let parent = state.owner(parent);
+        state.owners.insert(graph, parent);
+    }
+
+    /// The program is about to destroy a graph or an executable graph.
+    pub fn destroy(&self, graph: Handle) {
+        self.state.lock().forget(graph);
+    }
+}

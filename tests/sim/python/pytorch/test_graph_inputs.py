@@ -1,0 +1,140 @@
+"""A tensor that a graph points into stays mapped after its free, as in PyTorch's own cache."""
+
+import pytest
+
+# Each reader adds 1 to the first four bytes of `data`, and puts them in `result`.
+KIT = """
+        from ctypes import byref, c_uint64 as word
+
+        def call(name, *arguments):
+            words = (word(it) if isinstance(it, int) else it for it in arguments)
+            assert getattr(driver(), name)(*words) == 0, name
+
+        def ask(name, *arguments):
+            call(name, byref(answer := word()), *arguments)
+            return answer.value
+
+        def launch(kernel, arguments, extra=None):
+            stream = cuda.current_stream().cuda_stream
+            call("cuLaunchKernel", kernel, 1, 1, 1, 1, 1, 1, 0, stream, arguments, extra)
+
+        def packed():
+            return (word * 4)(result.data_ptr(), data.data_ptr() + 100 * MIB, 1, 0x01010101)
+
+        def one_by_one(kernel=None):
+            start = ctypes.addressof(values := packed())
+            launch(kernel or add, (word * 4)(*range(start, start + 32, 8)))
+
+        def of_a_library():
+            one_by_one(ask("cuLibraryGetKernel", ask("cuLibraryLoadData", *[0] * 7), b"add"))
+
+        def in_a_structure():
+            kernel = ask("cuModuleGetFunction", module, b"add_packed")
+            launch(kernel, (word * 1)(ctypes.addressof(values := packed())))
+
+        def in_a_buffer():
+            values, size = packed(), word(28)
+            launch(add, None, (word * 5)(1, ctypes.addressof(values), 2, ctypes.addressof(size), 0))
+
+        def capture(work):
+            graph = ctypes.c_uint64()
+            with cuda.stream(side):
+                call("cuStreamBeginCapture_v2", side.cuda_stream, 0)
+                work()
+                call("cuStreamEndCapture", side.cuda_stream, byref(graph))
+            return graph.value
+
+        def dropped():
+            # Once the bystander has gone, so would the input have.
+            globals().pop("data", None), empty(300 * MIB)
+            eventually(lambda: used_bytes() < 300 * MIB)
+            return used_bytes() < 64 * MIB
+
+        def replay(executable):
+            call("cuGraphLaunch", executable, 0)
+            cuda.synchronize()
+
+        data, result, side = empty(200 * MIB), filled(4, 0), cuda.Stream()
+        data[100 * MIB :][:4].copy_(torch.full((4,), 6, dtype=torch.uint8))
+        module = ask("cuModuleLoadData", b"")
+        add = ask("cuModuleGetFunction", module, b"add")
+"""
+
+
+def passes(start, program):
+    start(KIT + program, keep="20ms").passed_quietly()
+
+
+@pytest.mark.parametrize("end", ["del graph", "cuda.empty_cache()", "empty(900 * MIB)"])
+def test_an_input_that_is_freed_after_the_capture_stays_mapped(managed, end):
+    program = f"""
+        graph = cuda.CUDAGraph()
+        with cuda.graph(graph):
+            copy = data[100 * MIB :][:4].clone()
+        assert not dropped()
+        assert cuda.memory_allocated() < 2 * MIB and cuda.memory_reserved() >= 200 * MIB
+        figures = ebbtide.stats()
+        assert figures.live_bytes < 4 * MIB and figures.pending_bytes >= 200 * MIB, figures
+        refusal(GIB - MIB), ebbtide.trim()
+        graph.replay()
+        assert holds(copy, 6)
+        {end}
+        eventually(lambda: used_bytes() < 64 * MIB)
+    """
+    passes(managed, program)
+
+
+@pytest.mark.parametrize("reader", ["one_by_one", "of_a_library", "in_a_structure", "in_a_buffer"])
+def test_so_does_one_among_a_kernels_arguments(torch, reader):
+    program = f"""
+        executable = ask("cuGraphInstantiateWithFlags", capture({reader}), 0)
+        assert not dropped()
+        replay(executable)
+        assert holds(result, 7)
+    """
+    passes(torch.under_run, program)
+
+
+def test_so_do_the_target_of_a_memset_and_a_tensor_that_other_streams_have_used(torch):
+    program = """
+        data.record_stream(side)
+        graph = capture(lambda: call("cuMemsetD8Async", data.data_ptr(), 1, 4, side.cuda_stream))
+        assert not dropped()
+        replay(ask("cuGraphInstantiateWithFlags", graph, 0))
+    """
+    passes(torch.under_run, program)
+
+
+def test_it_goes_with_the_last_graph_that_points_into_it(torch):
+    program = """
+        first, second, unrelated = capture(one_by_one), capture(one_by_one), capture(lambda: None)
+        clone, parent = ask("cuGraphClone", first), ask("cuGraphCreate", 0)
+        call("cuGraphDestroy", first)
+        ask("cuGraphAddChildGraphNode", parent, 0, 0, clone)
+        call("cuGraphDestroy", clone)
+        executable = ask("cuGraphInstantiateWithFlags", unrelated, 0)
+        call("cuGraphExecUpdate_v2", executable, parent, (word * 3)())
+        call("cuGraphDestroy", parent)
+        assert not dropped()
+        call("cuGraphDestroy", second)
+        assert not dropped()
+        replay(executable)
+        assert holds(result, 7)
+        call("cuGraphExecUpdate_v2", executable, unrelated, (word * 3)())
+        eventually(dropped)
+    """
+    passes(torch.under_run, program)
+
+
+def test_a_graph_that_has_gone_or_failed_keeps_nothing(torch):
+    program = """
+        call("cuGraphDestroy", capture(one_by_one))
+        with cuda.stream(side):
+            call("cuStreamBeginCapture_v2", side.cuda_stream, 0)
+            one_by_one()
+            del data
+            assert driver().cuStreamSynchronize(word(side.cuda_stream)) != 0
+            assert driver().cuStreamEndCapture(word(side.cuda_stream), byref(word())) != 0
+        eventually(dropped)
+    """
+    passes(torch.under_run, program)
