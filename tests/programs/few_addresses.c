@@ -67,10 +67,10 @@ static void beside_a_stranger(void) {
   CUdeviceptr stranger;
   start();
   CUdeviceptr first = alloc(2 * MiB, NULL);
-  CHECK(cuMemAddressReserve(&stranger, 2 * MiB, 0, first + 2 * MiB, 0));
-  EXPECT_THAT(stranger, ==, first + 2 * MiB);
-  expect_stamp(alloc_stamped(8 * MiB, 1, NULL), 8 * MiB, 1, NULL);
-  CHECK(cuMemAddressFree(stranger, 2 * MiB));
+  CHECK(cuMemAddressReserve(&stranger, 32 * MiB, 0, first + 32 * MiB, 0));
+  EXPECT_THAT(stranger, ==, first + 32 * MiB);
+  expect_stamp(alloc_stamped(40 * MiB, 1, NULL), 40 * MiB, 1, NULL);
+  CHECK(cuMemAddressFree(stranger, 32 * MiB));
 }
 
 /* The card has room for it, and the limit has not. */

@@ -160,14 +160,37 @@ impl Drop for Page {
     }
 }
 
+/// The driver reserves at a chosen address only in aligned multiples of this. A page may lie across two.
+const CHUNK_BYTES: u64 = 32 << 20;
+
+/// The length of each claim, by its offset. A chunk is reserved for as long as one overlaps it.
+#[derive(Default)]
+struct Claims(BTreeMap<u64, u64>);
+
+impl Claims {
+    fn overlap(&self, offset: u64, bytes: u64) -> bool {
+        let last = self.0.range(..offset + bytes).next_back();
+        last.is_some_and(|(start, bytes)| start + bytes > offset)
+    }
+
+    /// The offsets of the chunks under these addresses that no claim overlaps.
+    fn unclaimed_chunks(&self, offset: u64, bytes: u64) -> Vec<u64> {
+        let chunks = offset / CHUNK_BYTES..(offset + bytes).div_ceil(CHUNK_BYTES);
+        let starts = chunks.map(|chunk| chunk * CHUNK_BYTES);
+        starts
+            .filter(|&at| !self.overlap(at, CHUNK_BYTES))
+            .collect()
+    }
+}
+
 /// A range of device addresses with nothing behind it until pages are mapped. Offsets count from
 /// its base.
 pub struct Reservation {
     driver: &'static Driver,
     base: u64,
     bytes: u64,
-    /// For a range that is reserved page by page: the length of each piece, by its offset.
-    pieces: Option<Mutex<BTreeMap<u64, u64>>>,
+    /// For a range that is reserved on demand.
+    claims: Option<Mutex<Claims>>,
 }
 
 impl Reservation {
@@ -180,48 +203,65 @@ impl Reservation {
             driver,
             base,
             bytes,
-            pieces: None,
+            claims: None,
         })
     }
 
     /// A range that takes addresses only while a page is mapped at them, so that the rest do not count
-    /// towards `ulimit -v`. `base` should lie where nothing else is likely to be put.
+    /// towards `ulimit -v`. `base` is a multiple of a gibibyte, where nothing else is likely to be put.
     pub fn on_demand(driver: &'static Driver, base: u64, bytes: u64) -> Self {
         Self {
             driver,
             base,
             bytes,
-            pieces: Some(Mutex::default()),
+            claims: Some(Mutex::default()),
         }
     }
 
-    fn pieces(&self) -> Option<MutexGuard<'_, BTreeMap<u64, u64>>> {
-        Some((self.pieces.as_ref()?.lock()).unwrap_or_else(PoisonError::into_inner))
+    fn claims(&self) -> Option<MutexGuard<'_, Claims>> {
+        Some((self.claims.as_ref()?.lock()).unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Makes sure that the addresses for a page are ours. Says whether the driver gave those, since it
     /// takes an address only as a hint.
     pub fn claim(&self, offset: u64, bytes: u64) -> Result<bool, Error> {
-        if self.pieces.is_none() {
+        let Some(mut claims) = self.claims() else {
             return Ok(true);
+        };
+        let chunks = claims.unclaimed_chunks(offset, bytes);
+        for (index, &chunk) in chunks.iter().enumerate() {
+            let reserved = self.reserve_chunk(self.base + chunk);
+            if reserved != Ok(true) {
+                self.free_chunks(&chunks[..index]);
+                return reserved;
+            }
         }
-        let (driver, wanted) = (self.driver, self.base + offset);
+        claims.0.insert(offset, bytes);
+        Ok(true)
+    }
+
+    fn reserve_chunk(&self, wanted: u64) -> Result<bool, Error> {
         // SAFETY: the output is a local.
         let given = output(|given| unsafe {
-            driver.cuMemAddressReserve(given, bytes as usize, 0, wanted, 0)
+            (self.driver).cuMemAddressReserve(given, CHUNK_BYTES as usize, 0, wanted, 0)
         })?;
-        match self.pieces().filter(|_| given == wanted) {
-            Some(mut pieces) => _ = pieces.insert(offset, bytes),
-            None => self.free(given, bytes),
+        if given != wanted {
+            self.free(given, CHUNK_BYTES);
         }
         Ok(given == wanted)
     }
 
     /// Undoes [`Self::claim`], once nothing is mapped there.
     pub fn unclaim(&self, offset: u64) {
-        if let Some(bytes) = self.pieces().and_then(|mut pieces| pieces.remove(&offset)) {
-            self.free(self.base + offset, bytes);
+        if let Some(mut claims) = self.claims()
+            && let Some(bytes) = claims.0.remove(&offset)
+        {
+            self.free_chunks(&claims.unclaimed_chunks(offset, bytes));
         }
+    }
+
+    fn free_chunks(&self, offsets: &[u64]) {
+        (offsets.iter()).for_each(|offset| self.free(self.base + offset, CHUNK_BYTES));
     }
 
     fn free(&self, address: u64, bytes: u64) {
@@ -229,14 +269,9 @@ impl Reservation {
         let _ = unsafe { self.driver.cuMemAddressFree(address, bytes as usize) };
     }
 
-    /// How many addresses from `offset` on lie in the same reservation of the driver's.
     #[cold]
-    fn reserved_bytes_from(&self, offset: u64) -> u64 {
-        let end = self.pieces().map_or(self.bytes, |pieces| {
-            let piece = pieces.range(..=offset).next_back();
-            piece.map_or(0, |(start, bytes)| start + bytes)
-        });
-        end.saturating_sub(offset)
+    fn is_claimed(&self, offset: u64) -> bool {
+        self.claims().is_some_and(|it| it.overlap(offset, 1))
     }
 
     /// The first address.
@@ -253,7 +288,7 @@ impl Reservation {
     /// The offset of `address`, if it lies in the range and is ours.
     #[inline]
     pub fn offset_of(&self, address: u64) -> Option<u64> {
-        let is_ours = |offset| self.pieces.is_none() || self.reserved_bytes_from(offset) > 0;
+        let is_ours = |offset| self.claims.is_none() || self.is_claimed(offset);
         Some(address.wrapping_sub(self.base))
             .filter(|&offset| offset < self.bytes && is_ours(offset))
     }
@@ -277,18 +312,11 @@ impl Reservation {
                 flags,
             })
             .collect();
-        let (mut offset, end) = (offset, offset + bytes);
-        // One call for each reservation. For addresses that are not ours, the driver gives the error.
-        while offset < end {
-            let bytes = self.reserved_bytes_from(offset).clamp(1, end - offset);
-            let address = self.base + offset;
-            // SAFETY: the pointer and the count describe `access`.
-            unsafe {
-                (self.driver).cuMemSetAccess(address, bytes as usize, access.as_ptr(), access.len())
-            }?;
-            offset += bytes;
+        let address = self.base + offset;
+        // SAFETY: the pointer and the count describe `access`.
+        unsafe {
+            (self.driver).cuMemSetAccess(address, bytes as usize, access.as_ptr(), access.len())
         }
-        Ok(())
     }
 
     /// Unmaps a page, and gives up its claim. The driver does not wait for kernels: one that still
@@ -303,9 +331,10 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let pieces = self.pieces().map(|mut pieces| std::mem::take(&mut *pieces));
-        for (offset, bytes) in pieces.unwrap_or_else(|| [(0, self.bytes)].into()) {
-            self.free(self.base + offset, bytes);
+        let offsets = (self.claims()).map(|claims| Vec::from_iter(claims.0.keys().copied()));
+        match offsets {
+            Some(offsets) => offsets.into_iter().for_each(|offset| self.unclaim(offset)),
+            None => self.free(self.base, self.bytes),
         }
     }
 }

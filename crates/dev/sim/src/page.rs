@@ -13,6 +13,8 @@ use crate::settings;
 use crate::state::{Handle, State};
 use crate::store::{Span, Store};
 
+/// An address is taken as a hint only for aligned multiples of this.
+const HINT_GRANULARITY: u64 = 32 << 20;
 const TYPE_PINNED: c_int = 1;
 const LOCATION_HOST: c_int = 2;
 const LOCATION_HOST_NUMA: c_int = 3;
@@ -67,8 +69,10 @@ impl State {
         require_granular(&[bytes])?;
         require(bytes > 0 && alignment.count_ones() <= 1, INVALID_VALUE)?;
         let alignment = alignment.max(GRANULARITY);
-        let hinted =
-            (hint > 0 && hint.is_multiple_of(alignment)).then(|| Span::device_at(hint, bytes));
+        let is_honoured = hint > 0
+            && hint.is_multiple_of(alignment.max(HINT_GRANULARITY))
+            && bytes.is_multiple_of(HINT_GRANULARITY);
+        let hinted = is_honoured.then(|| Span::device_at(hint, bytes));
         let span = (hinted.flatten()).map_or_else(|| Span::device(bytes, alignment), Ok)?;
         let start = span.start;
         self.reservations.insert(start, span);
@@ -128,9 +132,13 @@ impl State {
 
     fn map(&mut self, address: u64, bytes: u64, offset: u64, handle: Handle) -> Result {
         require_granular(&[address, bytes])?;
-        let (start, reserved) = self.reservation_at(address).ok_or(INVALID_VALUE)?;
-        let vacant = bytes <= start + reserved - address && !self.is_occupied(address, bytes);
-        require(vacant, INVALID_VALUE)?;
+        // It may lie across adjacent reservations.
+        let mut end = address;
+        while end - address < bytes {
+            let (start, reserved) = self.reservation_at(end).ok_or(INVALID_VALUE)?;
+            end = start + reserved;
+        }
+        require(!self.is_occupied(address, bytes), INVALID_VALUE)?;
         let id = self.new_handle() as u64;
         let page = self.held_page(handle)?;
         require(offset == 0 && bytes == page.bytes, NOT_SUPPORTED)?;

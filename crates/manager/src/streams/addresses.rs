@@ -14,21 +14,21 @@ pub(super) fn wanted_bytes(most_bytes: u64) -> u64 {
 /// fraction of what that leaves.
 const NEGLIGIBLE_SHARE: u64 = 16;
 
-/// Reserves what a heap of `most_bytes` wants: at once, or under a limit page by page.
+/// Reserves what a heap of `most_bytes` wants: at once, or under a limit as its pages need them.
 pub(super) fn reserve(driver: &'static Driver, most_bytes: u64) -> Result<Reservation, Error> {
     let (left, wanted) = (ebbtide_os::addresses_left_bytes(), wanted_bytes(most_bytes));
     let on_demand = (wanted > left / NEGLIGIBLE_SHARE).then(|| on_demand(driver, wanted));
     (on_demand.flatten()).map_or_else(|| at_once(driver, most_bytes, left), Ok)
 }
 
-/// `None` if the driver does not put adjacent pieces where it is asked to.
+/// `None` if the driver does not reserve where it is asked to.
 fn on_demand(driver: &'static Driver, bytes: u64) -> Option<Reservation> {
     /// Linux puts executables above 85 TiB, and other mappings below the stack or, if that has no
     /// limit, at 21 or 43 TiB.
     static NEXT: AtomicU64 = AtomicU64::new(48 << 40);
-    let bytes = bytes.min(4 << 40);
+    let bytes = bytes.min(4 << 40).next_multiple_of(1 << 30);
     let range = Reservation::on_demand(driver, NEXT.fetch_add(bytes, Ordering::Relaxed), bytes);
-    let probes = [0, GRANULE, bytes - GRANULE];
+    let probes = [0, bytes - GRANULE];
     let works = probes
         .iter()
         .all(|&at| range.claim(at, GRANULE) == Ok(true));

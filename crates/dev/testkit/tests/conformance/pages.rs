@@ -15,24 +15,35 @@ fn addresses_cost_nothing() {
 }
 
 #[test]
-fn adjacent_pages_can_each_have_a_reservation_at_a_chosen_address() {
+fn addresses_can_be_reserved_piece_by_piece_and_a_page_may_lie_across_two() {
     let card = Card::new();
     let range = Reservation::on_demand(card.driver, 70 << 40, GIB);
-    let (pages, base) = ([(0, PAGE), (PAGE, 3 * PAGE)], range.base());
+    // The first page and the last each lie across the end of a reservation.
+    let pages = [
+        (15 * PAGE, 8 * PAGE),
+        (23 * PAGE, PAGE),
+        (24 * PAGE, 9 * PAGE),
+    ];
+    let base = range.base();
     // The second round takes addresses that have been given back.
     for word in [41, 42] {
         for (offset, bytes) in pages {
             assert_eq!(range.claim(offset, bytes), Ok(true));
             range.map(offset, &card.page(bytes)).unwrap();
         }
-        assert_eq!(range.claim(PAGE, PAGE), Ok(false));
-        assert_eq!(range.offset_of(base + 4 * PAGE - 1), Some(4 * PAGE - 1));
-        assert_eq!(range.offset_of(base + 4 * PAGE), None);
-        range.allow(0, 4 * PAGE, &[0]).unwrap();
-        write(base + 2 * PAGE + 8, word, Stream::LEGACY);
-        // This copy's destination crosses from one reservation to the other.
-        ok!(cuMemcpyDtoD_v2(base + PAGE - 4, base + 2 * PAGE, 12usize));
-        assert_eq!(read(base + PAGE + 4), word);
+        let stranger = Reservation::on_demand(card.driver, base, GIB);
+        assert_eq!(stranger.claim(0, PAGE), Ok(false));
+        assert_eq!(range.offset_of(base + 33 * PAGE - 1), Some(33 * PAGE - 1));
+        assert_eq!(range.offset_of(base + 33 * PAGE), None);
+        range.allow(15 * PAGE, 18 * PAGE, &[0]).unwrap();
+        // Each end of this copy crosses from one reservation to the next.
+        write(base + 32 * PAGE + 4, word, Stream::LEGACY);
+        ok!(cuMemcpyDtoD_v2(
+            base + 16 * PAGE - 4,
+            base + 32 * PAGE - 4,
+            12usize
+        ));
+        assert_eq!(read(base + 16 * PAGE + 4), word);
         for (offset, bytes) in pages {
             range.unmap(offset, bytes).unwrap();
         }
