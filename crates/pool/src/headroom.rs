@@ -8,7 +8,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use crate::Usage;
+use crate::{GRANULE, Usage};
 
 /// Slack is at most the peak divided by this.
 const SLACK_DIVISOR: u64 = 64;
@@ -84,13 +84,12 @@ impl Headroom {
         (usage.peak_live_bytes).min(self.recent_peak_bytes.unwrap_or(u64::MAX))
     }
 
-    /// If `bytes` more would take back released memory: how much the pool has back already, and how
-    /// much it would still lack. A server that wakes asks for the same again, with a client waiting.
-    pub fn regrowth(&self, bytes: u64, usage: &Usage) -> Option<(u64, u64)> {
+    /// How much released memory the pool has yet to take back, once it has begun to. A server that
+    /// wakes asks for the same again, with a client waiting. One block alone is no sign of that.
+    pub fn regrowth_bytes(&self, usage: &Usage) -> u64 {
         let Range { start, end } = self.released;
-        let (end, held_bytes) = (end.min(start + REGROWTH_BYTES), usage.held_bytes);
-        ((start..end).contains(&held_bytes))
-            .then(|| (held_bytes - start, end.saturating_sub(held_bytes + bytes)))
+        let lacking_bytes = (end.min(start + REGROWTH_BYTES)).saturating_sub(usage.held_bytes);
+        lacking_bytes * u64::from(usage.held_bytes > start + GRANULE)
     }
 
     pub fn is_short(&self) -> bool {

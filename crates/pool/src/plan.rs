@@ -19,6 +19,8 @@ pub(crate) const MAX_PAGE_BYTES: u64 = 16 << 20;
 const MIN_PAGES: [u64; 2] = [64, 48];
 /// The large zone also has at least this many pages for each free run at its peak.
 const MIN_PAGES_PER_RUN: u64 = 7;
+/// Memory that was released comes back in larger pages, and at least this many.
+const MIN_REGROWTH_PAGES: u64 = 4;
 /// A page larger than the block is at most the zone divided by this, because blocks that share a
 /// page strand more of it.
 const SHARED_PAGE_DIVISOR: u64 = 128;
@@ -288,11 +290,10 @@ impl Pool {
         let size = page_size((zone_bytes / pages).min(bytes.max(zone_bytes / SHARED_PAGE_DIVISOR)));
         let (mut size, mut ahead_bytes) = (size, 0);
         if (growth, zone) == (Growth::Ample, Zone::Large) && !self.headroom.is_short() {
-            // Each step of a regrowth doubles it.
-            if let Some((back, lacking)) = self.headroom.regrowth(missing, &self.usage) {
-                (size, ahead_bytes) = (size.max(page_size(back + missing)), back.min(lacking));
-            }
-            ahead_bytes = (ahead_bytes.max(self.ahead_bytes(bytes, missing)))
+            let regrowth_bytes = self.headroom.regrowth_bytes(&self.usage);
+            size = size.max(page_size(regrowth_bytes / MIN_REGROWTH_PAGES));
+            ahead_bytes = (regrowth_bytes.saturating_sub(missing))
+                .max(self.ahead_bytes(bytes, missing))
                 .min(MAX_OVERSHOOT_BYTES - MAX_PAGE_BYTES);
         }
         let ahead = std::iter::repeat_n(size, (ahead_bytes / size) as usize);
