@@ -27,12 +27,19 @@ def test_jax_statistics_follow_its_arrays(figures):
     *(
         SMALL_CARD[pool].case("own_calls.free_memory", name)
         for pool in POOLS
-        for name in ("cupy", "numba", "torch")
+        for name in ("cupy", "torch")
     )
 )
 def test_free_memory_is_the_drivers_figure_with_no_cache_added(figures):
     for frameworks_bytes, drivers_bytes in (figures["live"], figures["cached"]):
         assert frameworks_bytes == about(drivers_bytes)
+
+
+@plays(*(SMALL_CARD[pool].case("own_calls.free_memory", "numba") for pool in POOLS))
+def test_numba_which_cannot_ask_a_pool_counts_what_is_free_there(figures):
+    (while_live_bytes, drivers_bytes), (once_dropped_bytes, _) = figures["live"], figures["cached"]
+    assert while_live_bytes == about(drivers_bytes)
+    assert once_dropped_bytes == about(drivers_bytes + GIB)
 
 
 @plays(

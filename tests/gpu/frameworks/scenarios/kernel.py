@@ -33,6 +33,18 @@ class Kernel:
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
 
+    def _execute(self, cell, timeout_s, **options):
+        print(f"In: {cell}", file=sys.stderr)
+        try:
+            return self.client.execute_interactive(
+                cell, timeout=timeout_s, allow_stdin=False, **options
+            )["content"]
+        except TimeoutError:
+            # The kernel prints its stacks as it aborts, and the remaining cases get a new one.
+            os.kill(self.pid, signal.SIGABRT)
+            time.sleep(1)
+            raise SystemExit(f"the cell did not end within {timeout_s} s") from None
+
     def show(self, cell, timeout_s=12):
         """What a notebook shows below a cell, which may fail."""
         shown = {"error": None, "stdout": "", "stderr": "", "data": {}}
@@ -46,26 +58,14 @@ class Kernel:
             elif kind == "execute_result":
                 shown["data"], shown["number"] = content["data"], content["execution_count"]
 
-        print(f"In: {cell}", file=sys.stderr)
-        self.client.execute_interactive(
-            cell, timeout=timeout_s, allow_stdin=False, stop_on_error=False, output_hook=note
-        )
+        self._execute(cell, timeout_s, stop_on_error=False, output_hook=note)
         text = shown["data"].get("text/plain", "")
         print(shown["error"] or text, shown["stdout"], shown["stderr"], sep="\n", file=sys.stderr)
         return shown
 
     def run(self, cell, result="None", timeout_s=12):
         """Runs a cell to its end. `result` is evaluated apart, so no output history keeps it."""
-        print(f"In: {cell}", file=sys.stderr)
-        try:
-            reply = self.client.execute_interactive(
-                cell, user_expressions={"result": result}, timeout=timeout_s, allow_stdin=False
-            )["content"]
-        except TimeoutError:
-            # The kernel prints its stacks as it aborts, and the remaining cases get a new one.
-            os.kill(self.pid, signal.SIGABRT)
-            time.sleep(1)
-            raise SystemExit(f"the cell did not end within {timeout_s} s") from None
+        reply = self._execute(cell, timeout_s, user_expressions={"result": result})
         answer = reply["user_expressions"]["result"] if reply["status"] == "ok" else reply
         if answer["status"] != "ok":
             raise RuntimeError(

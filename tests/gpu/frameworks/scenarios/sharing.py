@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 
-from . import IDLE_S, MIB, quiet
+from . import IDLE_S, MIB, PROMISED_S, quiet
 from .libraries import load
 
 NBYTES = 16 * MIB
@@ -86,7 +86,12 @@ def drop_in_each(names):
     """Never imports ebbtide. How soon memory returns is for the tests that get a calm card."""
     for name in names:
         load(name).take(MIB)
-    return {name: quiet.drop(name, within_s=10) for name in names}
+    figures = {}
+    for name in names:
+        # What is still going back must not count in the next one's baseline.
+        time.sleep(PROMISED_S)
+        figures[name] = quiet.drop(name, within_s=10)
+    return figures
 
 
 def child_process(how, *names):
