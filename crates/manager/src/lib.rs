@@ -16,8 +16,9 @@
 //! | `streams` | `Heap` | Places blocks, and fences their frees |
 //! | `contexts` | [`Contexts`] | Knows the live contexts, and when they may be fenced |
 //! | `device` | [`Device`] | What the driver and NVML say of a card |
+//! | `launch_gate` | [`LaunchGate`] | Keeps the program out of the driver while live pages move |
 //!
-//! Locks are taken in this order: the spill allowance, a budget, a page table, the gate, a context
+//! Locks are taken in this order: the spill allowance, a budget, a page table, the fence lock, a context
 //! fence, an arena's fence, a meter or the exports, a heap. The heap's is the only lock on the fast path, and is
 //! never held across a driver call.
 
@@ -29,6 +30,7 @@ mod engine;
 mod error;
 mod exports;
 mod imports;
+mod launch_gate;
 mod lifecycle;
 mod limits;
 mod options;
@@ -50,6 +52,7 @@ pub use engine::Engine;
 pub use error::{Error, Shortage};
 pub use exports::Exports;
 pub use imports::{Imported, Imports};
+pub use launch_gate::{Closed, LaunchGate, Pass};
 pub use lifecycle::Lifecycle;
 pub use limits::{Admission, Budget, NO_LIMIT};
 pub use options::{Demand, Frameworks, NoFrameworks, Options};

@@ -62,8 +62,8 @@ impl Lifecycle<'_> {
             && self.contexts.driver().stream_is_capturing(stream) != Ok(false);
         let may_record = !captured && process::is_running();
         (self.cards.heaps()).for_each(|heap| heap.close_stream(key, may_record));
-        // The capture is forgotten while the handle is still this stream's, and the gate stays
-        // closed until the driver has ended it.
+        // The capture is forgotten while the handle is still this stream's, and fences stay
+        // excluded until the driver has ended it.
         let _exclusive = captured.then(|| self.contexts.exclude_fences());
         if self.contexts.is_capturing() {
             self.contexts.remove_capture(key);

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use ebbtide_settings::{SharedLimit, Size};
 
+use crate::launch_gate::LaunchGate;
+
 /// What the frameworks are asked to give back.
 #[repr(i32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +63,8 @@ pub struct Options {
     /// Whether [`crate::Lifecycle`] hears of each capture, and of the end of each stream and
     /// context. If not, each call asks the driver about its stream, and each free records an event.
     pub hooked: bool,
+    /// The gate at which each of the program's driver calls takes a pass. With none, no live page moves.
+    pub launch_gate: Option<&'static LaunchGate>,
     /// How long an idle process keeps its free pages. With none, there is no background thread.
     pub keep: Option<Duration>,
     /// The most that each card's pool may hold.
@@ -79,6 +83,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             hooked: false,
+            launch_gate: None,
             keep: None,
             capacity_bytes: None,
             limit: None,

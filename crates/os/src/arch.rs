@@ -3,10 +3,10 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("ebbtide supports Linux on x86-64 only");
 
-use std::arch::naked_asm;
 use std::arch::x86_64::{
     _MM_HINT_T0, _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256,
 };
+use std::arch::{asm, naked_asm};
 use std::ffi::{c_char, c_void};
 
 /// The size of a page of host memory.
@@ -72,6 +72,18 @@ pub mod dwarf {
 pub fn prefetch(address: usize) {
     // SAFETY: a prefetch is only a hint, and does not fault at any address.
     unsafe { _mm_prefetch::<_MM_HINT_T0>(address as *const i8) };
+}
+
+/// A number that no other running thread has, and that is not 0. Unlike a thread-local variable of a
+/// shared library, it takes no call.
+#[inline(always)]
+pub fn thread_identity() -> usize {
+    let identity;
+    // SAFETY: the ABI has the first word of a thread's control block point to that block.
+    unsafe {
+        asm!("mov {}, fs:[0]", out(reg) identity, options(nostack, pure, readonly, preserves_flags))
+    };
+    identity
 }
 
 /// Where an interrupted thread resumes when its signal handler returns.

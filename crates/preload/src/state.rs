@@ -54,6 +54,7 @@ fn build() -> Result<&'static State, LoadError> {
         true => Options::default(),
         false => Options {
             hooked,
+            launch_gate: hooked.then_some(&hooks::LAUNCH_GATE),
             keep: hooked.then_some(settings.keep),
             capacity_bytes: None,
             limit: settings.limit,

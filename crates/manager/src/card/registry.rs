@@ -135,7 +135,7 @@ impl Cards {
         self.get(self.heap_at(address).ok()?.0.card())
     }
 
-    /// Forgets a context that has ended, with its events. The gate must be closed.
+    /// Forgets a context that has ended, with its events. Fences must be excluded.
     pub(crate) fn forget_context(&self, context: Context) {
         self.contexts.forget(context);
         for card in self.iter() {

@@ -29,7 +29,7 @@ impl Deadline {
     pub fn pause(&mut self, contexts: &Contexts) -> bool {
         let goes_on = !self.remaining().is_zero()
             && process::is_running()
-            && !contexts.gate.is_capturing_here();
+            && !contexts.fence_lock.is_capturing_here();
         if goes_on {
             thread::sleep(self.pause);
             self.pause = (self.pause * 2).min(Duration::from_millis(1));

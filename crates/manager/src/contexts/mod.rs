@@ -2,7 +2,7 @@
 //! forgotten when it ends.
 
 mod deadline;
-mod gate;
+mod fence_lock;
 mod key;
 
 use std::collections::BTreeSet;
@@ -16,8 +16,8 @@ use ebbtide_os::process;
 use foldhash::HashMap;
 
 pub(crate) use self::deadline::Deadline;
-use self::gate::{Capture, Gate, Purpose};
-pub(crate) use self::gate::{ExclusiveGuard, Guard};
+use self::fence_lock::{Capture, FenceLock, Purpose};
+pub(crate) use self::fence_lock::{ExclusiveGuard, Guard};
 pub(crate) use self::key::{SLOTS, StreamKey};
 use crate::device::Device;
 use crate::error::Error;
@@ -36,10 +36,10 @@ struct Known {
 /// The live contexts, and the captures under way in them.
 #[repr(C, align(64))]
 pub struct Contexts {
-    // What each call reads comes first, and in the gate too.
+    // What each call reads comes first, and in the fence lock too.
     driver: &'static Driver,
     hooked: bool,
-    gate: Gate,
+    fence_lock: FenceLock,
     known: Mutex<HashMap<Context, Known>>,
     ended: AtomicU64,
     ever_captured: AtomicBool,
@@ -52,7 +52,7 @@ impl Contexts {
         Self {
             driver,
             hooked,
-            gate: Gate::default(),
+            fence_lock: FenceLock::default(),
             known: Mutex::default(),
             ended: AtomicU64::new(0),
             ever_captured: AtomicBool::new(false),
@@ -109,7 +109,7 @@ impl Contexts {
         self.known.lock().remove(&context);
         self.ended.fetch_add(1, Ordering::Relaxed);
         let elsewhere = |capture: &Capture| capture.context != Some(context);
-        self.gate.with_captures(|all| all.retain(elsewhere));
+        self.fence_lock.with_captures(|all| all.retain(elsewhere));
     }
 
     /// How many contexts have ended. A primary context has the same handle after a reset.
@@ -188,7 +188,7 @@ impl Contexts {
             return Err(Error::NoContext);
         }
         let captured = self.driver.stream_is_capturing(stream)?;
-        if captured && self.gate.is_searching() {
+        if captured && self.fence_lock.is_searching() {
             self.add_capture(
                 self.key(stream)?,
                 self.driver.current_context(),
@@ -208,7 +208,7 @@ impl Contexts {
     /// Whether any stream may be being captured.
     #[inline]
     pub fn is_capturing(&self) -> bool {
-        self.gate.is_capturing()
+        self.fence_lock.is_capturing()
     }
 
     /// Whether any capture was ever seen.
@@ -216,10 +216,10 @@ impl Contexts {
         self.ever_captured.load(Ordering::Relaxed)
     }
 
-    /// Keeps the gate closed until the capture ends.
+    /// Keeps fences out until the capture ends.
     pub(crate) fn add_capture(&self, key: StreamKey, context: Option<Context>, on: Option<Stream>) {
         self.ever_captured.store(true, Ordering::Relaxed);
-        self.gate.with_captures(|all| {
+        self.fence_lock.with_captures(|all| {
             all.retain(|capture| capture.key != key);
             all.push(Capture {
                 key,
@@ -231,7 +231,7 @@ impl Contexts {
     }
 
     pub(crate) fn remove_capture(&self, key: StreamKey) {
-        self.gate
+        self.fence_lock
             .with_captures(|all| all.retain(|it| it.key != key));
         self.forget_ended_captures();
     }
@@ -245,7 +245,7 @@ impl Contexts {
             }
             _ => true,
         };
-        self.gate.with_captures(|all| all.retain(goes_on));
+        self.fence_lock.with_captures(|all| all.retain(goes_on));
     }
 
     /// The driver refuses, harmlessly, to speak of the legacy stream while it would have to wait for
@@ -273,7 +273,7 @@ impl Contexts {
         let named = streams.iter().filter(is_captured).map(on_stream);
         for (key, context, stream) in blocking.map(on_legacy).chain(named) {
             if !self
-                .gate
+                .fence_lock
                 .with_captures(|all| all.iter().any(|it| it.key == key))
             {
                 self.add_capture(key, context, Some(stream));
@@ -286,7 +286,7 @@ impl Contexts {
     /// While `searching`, nothing is fenced, and [`Self::is_captured`] notes what it finds. This is
     /// for hooks that come late: the driver cannot list the captures under way.
     pub fn search_for_captures(&self, searching: bool) {
-        self.gate.set_searching(searching);
+        self.fence_lock.set_searching(searching);
     }
 
     /// The right to fence, unless a capture is under way or the process is ending.
@@ -295,17 +295,17 @@ impl Contexts {
     }
 
     fn guard(&self, purpose: Purpose) -> Option<Guard<'_>> {
-        process::is_running().then(|| self.gate.enter(purpose))?
+        process::is_running().then(|| self.fence_lock.enter(purpose))?
     }
 
     /// Waits until no fence is being recorded, and keeps it so.
     pub(crate) fn exclude_fences(&self) -> ExclusiveGuard<'_> {
-        self.gate.close(false)
+        self.fence_lock.exclude(false)
     }
 
     /// Waits until no thread of ours is using any context, and keeps it so.
     pub(crate) fn exclude_use(&self) -> ExclusiveGuard<'_> {
-        self.gate.close(true)
+        self.fence_lock.exclude(true)
     }
 
     /// Runs `action` unless a capture is under way. One that begins waits for it, with a timeout.

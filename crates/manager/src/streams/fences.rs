@@ -137,7 +137,7 @@ impl Heap {
     }
 
     /// Waits for all work in a context, and says whether that was with a fence of ours. It holds no
-    /// guard meanwhile: the work may need another thread, which may be about to close the gate.
+    /// guard meanwhile: the work may need another thread, which may be about to exclude fences.
     pub fn wait_for(&self, context: Context) -> Result<bool, Error> {
         let driver = self.driver();
         let fence = self.contexts.fence_guard().and_then(|_guard| {

@@ -23,7 +23,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use ebbtide_cuda::Stream;
 use ebbtide_cuda::sys::{self, CUresult, CUstream};
 use ebbtide_detour::{Detour, Threads};
-use ebbtide_manager::Card;
+use ebbtide_manager::{Card, LaunchGate};
 use ebbtide_os::process;
 
 pub use self::checkpoint::features;
@@ -38,6 +38,9 @@ struct Hook {
     /// Leads to the driver's own code, once the hook is installed.
     original: &'static AtomicPtr<c_void>,
 }
+
+/// Not in the state, so that a hook finds it without reading a pointer.
+pub static LAUNCH_GATE: LaunchGate = LaunchGate::new();
 
 /// By the address of the driver's function. Where two names share one, they share a hook.
 static INSTALLED: OnceLock<BTreeMap<usize, &'static Hook>> = OnceLock::new();

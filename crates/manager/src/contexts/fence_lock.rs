@@ -1,4 +1,4 @@
-//! The gate that keeps our fences out of graph captures and out of context destruction. A fence in
+//! The lock that keeps our fences out of graph captures and out of context destruction. A fence in
 //! a capture invalidates it, and one on a dying context reads freed memory.
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,7 +10,7 @@ use super::StreamKey;
 use crate::sync::thread::{self, ThreadId};
 use crate::sync::{Condvar, Mutex};
 
-/// How long closing the gate waits for a [`Purpose::Timed`] guard.
+/// How long an exclusive guard waits for a [`Purpose::Timed`] guard.
 const TIMED_GUARD_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What a guard is held for, which decides who waits for it.
@@ -18,7 +18,7 @@ const TIMED_GUARD_TIMEOUT: Duration = Duration::from_secs(2);
 pub(super) enum Purpose {
     /// Recording and querying fences, which never blocks. Everyone waits.
     Fence,
-    /// Work that may block on whoever closes the gate, as on the GIL. They wait with a timeout.
+    /// Work that may block on whoever wants it exclusively, as on the GIL. They wait with a timeout.
     Timed,
     /// Using a context in ways that a capture which begins meanwhile allows. Only the end of a
     /// context waits.
@@ -46,20 +46,20 @@ struct State {
 
 #[derive(Default)]
 #[repr(C)]
-pub(super) struct Gate {
+pub(super) struct FenceLock {
     /// Mirrors whether any capture may be under way, for the fast path.
     capturing: AtomicBool,
     state: Mutex<State>,
     released: Condvar,
 }
 
-/// Keeps the gate open.
-pub(crate) struct Guard<'g>(&'g Gate, Purpose);
+/// The right to fence.
+pub(crate) struct Guard<'g>(&'g FenceLock, Purpose);
 
-/// Keeps the gate closed.
-pub(crate) struct ExclusiveGuard<'g>(&'g Gate);
+/// Keeps all other guards out.
+pub(crate) struct ExclusiveGuard<'g>(&'g FenceLock);
 
-impl Gate {
+impl FenceLock {
     /// Never waits, since a capture may last for ever.
     pub fn enter(&self, purpose: Purpose) -> Option<Guard<'_>> {
         let mut state = self.state.lock();
@@ -68,7 +68,7 @@ impl Gate {
         open.then(|| Guard(self, purpose))
     }
 
-    pub fn close(&self, ends_a_context: bool) -> ExclusiveGuard<'_> {
+    pub fn exclude(&self, ends_a_context: bool) -> ExclusiveGuard<'_> {
         let held = |state: &State, purpose: Purpose| state.guards[purpose as usize] > 0;
         let mut state = self.state.lock();
         state.exclusive += 1;
@@ -86,7 +86,7 @@ impl Gate {
         self.capturing.load(Ordering::Acquire)
     }
 
-    /// Whether waiting for the gate would be waiting for oneself.
+    /// Whether waiting for a guard would be waiting for oneself.
     pub fn is_capturing_here(&self) -> bool {
         let here = |capture: &Capture| capture.thread == thread::current().id();
         self.is_capturing() && self.state.lock().captures.iter().any(here)
