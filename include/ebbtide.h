@@ -73,6 +73,30 @@ typedef struct ebbtide_stats {
    * Host memory that the whole process has pinned, as the hooks see it. It is part of no figure above.
    */
   uint64_t pinned_bytes;
+  /**
+   * The most that host pages ever held for blocks.
+   */
+  uint64_t peak_spilled_bytes;
+  /**
+   * Copied from the card to the host, to make room.
+   */
+  uint64_t moved_out_bytes;
+  /**
+   * Copied from the host back to the card.
+   */
+  uint64_t moved_back_bytes;
+  /**
+   * Stranded memory that compaction has freed.
+   */
+  uint64_t compacted_bytes;
+  /**
+   * How long the program's GPU work was held up while pages moved.
+   */
+  uint64_t moving_ns;
+  /**
+   * How much more of the card, or of its limit, the program needed at most to spill nothing.
+   */
+  uint64_t shortfall_bytes;
 } ebbtide_stats;
 
 /**

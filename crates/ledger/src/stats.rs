@@ -31,4 +31,16 @@ pub struct Stats {
     pub limit_bytes: u64,
     /// Host memory that the whole process has pinned, as the hooks see it. It is part of no figure above.
     pub pinned_bytes: u64,
+    /// The most that host pages ever held for blocks.
+    pub peak_spilled_bytes: u64,
+    /// Copied from the card to the host, to make room.
+    pub moved_out_bytes: u64,
+    /// Copied from the host back to the card.
+    pub moved_back_bytes: u64,
+    /// Stranded memory that compaction has freed.
+    pub compacted_bytes: u64,
+    /// How long the program's GPU work was held up while pages moved.
+    pub moving_ns: u64,
+    /// How much more of the card, or of its limit, the program needed at most to spill nothing.
+    pub shortfall_bytes: u64,
 }
