@@ -37,6 +37,18 @@ class Stats:
     """The most that held and context may be together, or None."""
     pinned_bytes: int
     """Host memory that the whole process has pinned, which is part of no figure above."""
+    peak_spilled_bytes: int
+    """The most that host pages ever held for blocks."""
+    moved_out_bytes: int
+    """Copied from the card to the host, to make room."""
+    moved_back_bytes: int
+    """Copied from the host back to the card."""
+    compacted_bytes: int
+    """Stranded memory that compaction has freed."""
+    moving_ns: int
+    """How long the program's GPU work was held up while pages moved."""
+    shortfall_bytes: int
+    """How much more of the card, or of its limit, the program needed at most to spill nothing."""
 
 
 def _card_or_current(card: int | None) -> int:

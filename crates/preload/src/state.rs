@@ -11,6 +11,7 @@ use ebbtide_settings::{PoolMode, Settings};
 use crate::frameworks::AnyThread;
 use crate::hooks::{self, ContextHandles, DefaultPools};
 use crate::load;
+use crate::report::spill_summary;
 use crate::tracking::blocks::Blocks;
 use crate::tracking::events;
 use crate::tracking::pages::Pages;
@@ -113,6 +114,9 @@ impl State {
     /// Starts pooling and spilling.
     pub fn manage(&self, settings: &Settings) {
         self.engine.reclaimer().spill().allow(settings.spill);
+        if settings.spill.is_some() {
+            spill_summary::print_at_exit();
+        }
         self.pool.store(settings.pool as u8, Ordering::Relaxed);
         (settings.mpi.iter().filter(|mpi| mpi.rank == 0)).for_each(say);
     }

@@ -114,6 +114,8 @@ def _table(card: dict[str, Any]) -> str:
         "free": card["free_bytes"],
         "limit": card["limit_bytes"],
         "on the card": card["total_bytes"],
+        "spilled at most": card["peak_spilled_bytes"] or None,
+        "moved": card["moved_out_bytes"] + card["moved_back_bytes"] or None,
     }
     caption = ", ".join(f"{_size(n)} {name}" for name, n in figures.items() if n is not None)
 

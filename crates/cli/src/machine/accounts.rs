@@ -73,6 +73,7 @@ fn add(snapshot: &mut Snapshot, local: &LocalProcess, account: &Account) {
         }
         card.process_or_new(local).account = Some(Totals {
             figures: own.figures,
+            moves: own.moves,
             context_bytes: own.context_bytes,
             limit_bytes: own.limit_bytes,
         });

@@ -1,5 +1,6 @@
 //! A snapshot of who holds the cards. This is the JSON of `ps`, so keys are only ever added.
 
+use ebbtide_ledger::Moves;
 use ebbtide_ledger::account::Figures;
 use serde::Serialize;
 
@@ -165,6 +166,8 @@ impl Process {
 pub struct Totals {
     #[serde(flatten)]
     pub figures: Figures,
+    #[serde(flatten)]
+    pub moves: Moves,
     pub context_bytes: u64,
     pub limit_bytes: Option<u64>,
 }

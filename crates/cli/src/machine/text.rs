@@ -87,7 +87,7 @@ impl Identity {
 
 /// The columns of a table of processes.
 #[derive(Clone, Copy, PartialEq, Eq, strum::Display, VariantArray)]
-#[strum(serialize_all = "UPPERCASE")]
+#[strum(serialize_all = "SCREAMING-KEBAB-CASE")]
 pub enum Column {
     Pid,
     User,
@@ -96,16 +96,23 @@ pub enum Column {
     Live,
     Cached,
     Context,
+    Spilled,
+    MaxSpilled,
+    Moved,
     State,
     Command,
 }
 
 impl Column {
-    /// The columns to show. Three of them have figures only for managed processes.
+    /// The columns to show. Some have figures only for managed processes, or for one that has spilled.
     pub fn shown<'a>(processes: impl IntoIterator<Item = &'a Process>) -> Vec<Self> {
         let mut columns = Self::VARIANTS.to_vec();
-        if !processes.into_iter().any(|process| process.managed) {
+        let managed = Vec::from_iter(processes.into_iter().filter(|it| it.managed));
+        if managed.is_empty() {
             columns.retain(|it| !matches!(it, Self::Live | Self::Cached | Self::Context));
+        }
+        if !(managed.iter().flat_map(|it| &it.account)).any(|it| it.moves.has_spilled()) {
+            columns.retain(|it| !matches!(it, Self::Spilled | Self::MaxSpilled | Self::Moved));
         }
         columns
     }
@@ -130,6 +137,9 @@ impl Column {
             Self::Live => own(|it| it.figures.live_bytes),
             Self::Cached => own(|it| it.figures.cached_bytes),
             Self::Context => own(|it| it.context_bytes),
+            Self::Spilled => own(|it| it.figures.spilled_bytes),
+            Self::MaxSpilled => own(|it| it.moves.peak_spilled_bytes),
+            Self::Moved => own(|it| it.moves.moved_bytes()),
             Self::State => process.state.to_string(),
             Self::Command => command(process),
         }

@@ -16,12 +16,15 @@ use crate::machine::{CardUsage, Process, State};
 const GRAPH_HEIGHT: u16 = 6;
 const MIN_HEIGHT_FOR_GRAPHS: u16 = 18;
 const MIN_COMMAND_WIDTH: usize = 16;
-const DROPPED_FIRST: [Column; 5] = [
+const DROPPED_FIRST: [Column; 8] = [
     Column::Context,
     Column::Age,
     Column::User,
     Column::Cached,
+    Column::MaxSpilled,
+    Column::Moved,
     Column::Live,
+    Column::Spilled,
 ];
 
 pub fn draw(frame: &mut Frame, view: &mut View) {

@@ -56,7 +56,7 @@ fn trainer_and_solver(mib: u64) -> Snapshot {
                 ..Figures::default()
             },
             context_bytes: 500 * MIB,
-            limit_bytes: None,
+            ..Totals::default()
         }),
         ..process(4100, mib, &["python", "train.py"])
     };

@@ -5,7 +5,7 @@ mod text;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Frame, Process};
+use crate::{Frame, Moves, Process};
 
 /// One process's account.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,6 +81,9 @@ pub struct CardAccount {
     /// The sums over `libraries`.
     #[serde(flatten)]
     pub figures: Figures,
+    /// What moving pages has done so far.
+    #[serde(flatten)]
+    pub moves: Moves,
     /// What the driver was seen to take for the process itself: the sum of `context`.
     pub context_bytes: u64,
     /// The driver's figure less held and context.
@@ -229,6 +232,8 @@ pub struct Failure {
     pub total_bytes: u64,
     /// Whether the two figures above are those of a limit.
     pub limited: bool,
+    /// What `--spill` allows, or 0 without it. `None` where the option would make no difference.
+    pub spill_bytes: Option<u64>,
     /// Who asked.
     pub asked_by: Origin,
     /// Sentences on what to try, beyond what the figures suggest.

@@ -5,7 +5,7 @@ use std::fmt;
 use ebbtide_settings::Bytes;
 
 use super::text::{line_rows, signed, size, whose};
-use super::{CardAccount, Failure, Figures};
+use super::{CardAccount, Failure, Figures, Library};
 use crate::{Printable, table};
 
 const REPORT_LINES: usize = 8;
@@ -116,15 +116,57 @@ impl Failure {
         if self.limited {
             ways.push("raise the limit".into());
         }
-        // A whole block spills, however little is missing. No host has a tebibyte to spare.
-        if (1..1 << 40).contains(&self.asked_bytes) {
-            let spilled_bytes = self.on_card().map_or(0, |card| card.figures.spilled_bytes);
-            ways.push(format!(
-                "run with --spill {}GiB",
-                (self.asked_bytes + spilled_bytes).div_ceil(1 << 30)
-            ));
-        }
+        ways.extend(self.way_by_spilling());
         ways
+    }
+
+    /// What the host would have to hold for the request to fit.
+    fn needed_on_host_bytes(&self) -> u64 {
+        let spilled_bytes = self.on_card().map_or(0, |card| card.figures.spilled_bytes);
+        spilled_bytes.saturating_add(self.missing_bytes())
+    }
+
+    /// Only what is used of `--spill` is taken, and a request that fails is rarely a program's last.
+    /// So the size has room for the program to double.
+    fn way_by_spilling(&self) -> Option<String> {
+        let (allowed_bytes, needed_bytes) = (self.spill_bytes?, self.needed_on_host_bytes());
+        // No host has a tebibyte to spare.
+        if !(1..1 << 40).contains(&self.missing_bytes()) || self.spill_had_room() {
+            return None;
+        }
+        let live_bytes = self.on_card().map_or(0, |card| card.figures.live_bytes);
+        let gibibytes = (2 * needed_bytes + live_bytes).div_ceil(1 << 30);
+        Some(match allowed_bytes {
+            0 => format!("run with --spill {gibibytes}GiB"),
+            _ => format!("raise --spill to {gibibytes}GiB"),
+        })
+    }
+
+    /// Whole pages move, so a request can need somewhat more of the host than is missing.
+    fn spill_had_room(&self) -> bool {
+        let needed_bytes = self.needed_on_host_bytes();
+        (self.spill_bytes).is_some_and(|allowed| allowed / 2 >= needed_bytes.max(1))
+    }
+
+    /// Why memory that the figures show could not be had.
+    fn what_could_not_move(&self) -> Option<String> {
+        const WHEN: &str = "Pages do not move during a graph capture or a kernel that does not \
+                            end, or once they have been shared";
+        let libraries = &self.on_card()?.libraries;
+        let pool = libraries.iter().find(|each| each.library == Library::POOL);
+        if self.missing_bytes() == 0 {
+            None
+        } else if self.spill_had_room() {
+            Some(format!(
+                "--spill had room, so the host may be short of memory. {WHEN}."
+            ))
+        } else if pool?.figures.stranded_bytes >= self.missing_bytes() {
+            Some(format!(
+                "Compaction leaves up to 4 MiB stranded for each live block. {WHEN}."
+            ))
+        } else {
+            None
+        }
     }
 }
 
@@ -140,6 +182,7 @@ impl fmt::Display for Failure {
             initial.make_ascii_uppercase();
         }
         writeln!(f, "Nothing more could be reclaimed. {ways}.")?;
-        (self.advice.iter()).try_for_each(|sentence| writeln!(f, "{}", Printable(sentence)))
+        (self.what_could_not_move().iter().chain(&self.advice))
+            .try_for_each(|sentence| writeln!(f, "{}", Printable(sentence)))
     }
 }

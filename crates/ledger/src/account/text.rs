@@ -73,12 +73,12 @@ pub(super) fn line_rows(card: &CardAccount, most: usize) -> Vec<Vec<String>> {
     };
     let mut rows: Vec<_> = largest.iter().map(row).collect();
     if !rest.is_empty() {
-        let bytes = rest.iter().map(|line| line.live_bytes).sum();
-        rows.push(vec![
-            size(bytes),
-            "live".into(),
-            format!("from {} other lines", rest.len()),
-        ]);
+        let live_bytes = rest.iter().map(|line| line.live_bytes).sum();
+        let mut text = format!("from {} other lines", rest.len());
+        if let spilled_bytes @ 1.. = rest.iter().map(|line| line.spilled_bytes).sum() {
+            text += &format!(", {} more spilled", Bytes(spilled_bytes));
+        }
+        rows.push(vec![size(live_bytes), "live".into(), text]);
     }
     rows
 }
@@ -151,6 +151,9 @@ impl fmt::Display for CardAccount {
             .collect();
         if !causes.is_empty() {
             writeln!(f, "\n  The context: {}.", causes.join(", "))?;
+        }
+        if self.moves.has_moved() {
+            writeln!(f, "\n  {}", self.moves)?;
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 pub use self::encode::Encoder;
 pub(crate) use self::read::{Entry, Stack};
 pub use self::read::{Reader, read_header};
-use crate::{Process, Site};
+use crate::{Moves, Process, Site};
 
 /// The first bytes of every recording.
 pub const MAGIC: [u8; 8] = *b"EBBTIDER";
@@ -83,6 +83,13 @@ pub enum Record {
     },
     /// The program began to exit. Frees by its exit handlers may follow.
     End { time_ns: u64 },
+    /// Completes the sample before it, once any page has moved. It has no time, so that readers
+    /// which do not know it can skip it.
+    Moves {
+        card: u32,
+        spilled_bytes: u64,
+        moves: Moves,
+    },
     /// Comes before the first record that uses `id`. Its frames are written as separate records.
     #[serde(skip)]
     Site { id: u32, site: Site },

@@ -157,6 +157,7 @@ impl<R: Read> Reader<R> {
             Record::Allocate { card, .. }
             | Record::Failure { card, .. }
             | Record::Sample { card, .. }
+            | Record::Moves { card, .. }
                 if !self.cards.contains(&card) =>
             {
                 format!("card {card} is used before it is named")

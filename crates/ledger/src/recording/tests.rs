@@ -29,7 +29,7 @@ fn site() -> impl Strategy<Value = Site> {
 
 /// A card, two sites, and events that name them.
 fn records() -> impl Strategy<Value = Vec<Record>> {
-    let event = (0..6, any::<[u64; 3]>(), option::of(any::<u64>()), text());
+    let event = (0..7, any::<[u64; 3]>(), option::of(any::<u64>()), text());
     (site(), site(), vec(event, 0..20)).prop_map(|(first, second, events)| {
         let (card, mut time_ns) = (3, 0);
         let mut records = vec![
@@ -74,6 +74,15 @@ fn records() -> impl Strategy<Value = Vec<Record>> {
                     held_bytes: bytes,
                     context_bytes: stream,
                     driver_bytes,
+                },
+                5 => Record::Moves {
+                    card,
+                    spilled_bytes: bytes,
+                    moves: Moves {
+                        peak_spilled_bytes: address,
+                        shortfall_bytes: stream,
+                        ..Moves::default()
+                    },
                 },
                 _ => Record::End { time_ns },
             });

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::account::Origin;
-use crate::{Frame, Process};
+use crate::{Frame, Moves, Process};
 
 /// One process's recording.
 #[derive(Debug, Serialize)]
@@ -40,6 +40,9 @@ pub struct CardSummary {
     pub peak: LiveSet,
     /// The most that any sample found held.
     pub peak_held_bytes: Option<u64>,
+    /// What moving pages had done by the last sample.
+    #[serde(flatten)]
+    pub moves: Moves,
     /// Lines that keep more at each call, or at each mark.
     pub growth: Vec<Growth>,
     /// The intervals from one mark to the next over which lines rose most.
@@ -177,6 +180,8 @@ pub struct Drawing {
     pub libraries: Vec<(String, Vec<u64>)>,
     /// Each sample's time, then held and the driver's figure, which is 0 where there is none.
     pub samples: Vec<(u64, [u64; 2])>,
+    /// The time of each sample since pages first moved, and what was spilled.
+    pub spilled: Vec<(u64, [u64; 1])>,
     /// The largest stacks of the peak.
     pub stacks: Vec<PeakStack>,
     /// Their frames, numbered in the order of first use.

@@ -10,7 +10,7 @@ use super::growth::NOTABLE_BYTES;
 use super::names::{is_internal, is_work_space};
 use super::{CardSummary, Churn, Failures, Growth, LiveLine, LiveSet, Outside, Summary};
 use crate::account::Origin;
-use crate::{Count, Elapsed, Printable, Site};
+use crate::{Count, Elapsed, Moves, Printable, Site};
 
 const GROWTH_FINDINGS: usize = 5;
 const CHURN_FINDINGS: usize = 3;
@@ -26,6 +26,8 @@ pub enum Kind {
     GrowthOutside,
     /// A request that found no room ended the program's work.
     Failure,
+    /// Live memory went to the host.
+    Spill,
     /// The most that was live.
     Peak,
     /// The largest rise from one mark to the next, where nothing keeps growing.
@@ -38,6 +40,8 @@ pub enum Kind {
     Churn,
     /// Requests found no room, and the program went on.
     Recovered,
+    /// Pages were compacted, and none spilled.
+    Compaction,
     /// Memory outside all allocation calls rose, and then levelled off.
     Outside,
 }
@@ -97,6 +101,7 @@ fn of_card(card: &CardSummary, cut_off: bool) -> impl Iterator<Item = Finding> {
         .chain(card.outside.iter().map(outside))
         .chain(fatal_failure(card))
         .chain(recovered_failures(card))
+        .chain(moves(&card.moves))
         .chain(peak(&card.peak))
         .chain(between_marks(card))
         .chain(survivors(&card.end, cut_off).into_iter().flatten())
@@ -208,6 +213,14 @@ fn recovered_failures(card: &CardSummary) -> Option<Finding> {
     let (asked, site) = (asked(first), Some(&first.origin));
     let text = format!("{count} found no room, and the program went on: {asked}.");
     Some(finding(Kind::Recovered, site, first.asked_bytes, text))
+}
+
+fn moves(moves: &Moves) -> Option<Finding> {
+    let (kind, size_bytes) = match moves.has_spilled() {
+        true => (Kind::Spill, moves.peak_spilled_bytes),
+        false => (Kind::Compaction, moves.compacted_bytes),
+    };
+    (moves.has_moved()).then(|| finding(kind, None, size_bytes, moves.to_string()))
 }
 
 fn peak(peak: &LiveSet) -> Option<Finding> {

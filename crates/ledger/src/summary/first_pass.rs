@@ -54,7 +54,7 @@ impl Position {
                 (self.event, self.time_ns) = (self.event + 1, time_ns);
             }
             Record::Sample { time_ns, .. } | Record::End { time_ns } => self.time_ns = time_ns,
-            Record::Card { .. } | Record::Site { .. } => {}
+            Record::Card { .. } | Record::Moves { .. } | Record::Site { .. } => {}
         }
     }
 

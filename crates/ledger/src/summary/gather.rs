@@ -61,6 +61,7 @@ fn gather(tally: &Tally, number: usize, card: CardTally) -> CardSummary {
         times_ns: points.iter().map(|point| point.0).collect(),
         libraries: layers.map(|(layer, name)| (name, column(layer))).collect(),
         samples: card.samples.into_points(),
+        spilled: card.spilled.into_points(),
         ..Drawing::default()
     };
     draw_stacks(tally, stacks, &mut drawing);
@@ -78,6 +79,7 @@ fn gather(tally: &Tally, number: usize, card: CardTally) -> CardSummary {
             at_peak.get(&it).copied().unwrap_or_default()
         }),
         peak_held_bytes: card.peak_held_bytes,
+        moves: card.moves,
         growth: lines.growth(),
         between_marks: card.intervals.into_iter().map(|it| it.1).collect(),
         end: lines.live_set(end_ns, |it| {

@@ -114,7 +114,7 @@ impl Card {
     /// Its account, after a look at which pending frees have finished.
     pub(crate) fn stats(&self) -> Stats {
         self.heap.settle();
-        let mut stats = Stats::default();
+        let mut stats = self.moves();
         // Under the lock, since pages in the middle of a move would count as stranded.
         let usage = self.budget.measured(|_| {
             stats.context_bytes = self.meter.context_bytes();
@@ -132,8 +132,15 @@ impl Card {
         stats.peak_live_bytes = usage.peak_live_bytes;
         stats.peak_held_bytes = usage.peak_held_bytes;
         stats.driver_calls = self.pages.driver_calls();
-        stats.spilled_bytes = self.host_usage().live_bytes;
         stats.limit_bytes = self.budget.limit_bytes();
+        stats
+    }
+
+    /// Only `spilled_bytes` and the figures of page moves. It makes no driver call, and does not wait
+    /// for a move.
+    pub fn moves(&self) -> Stats {
+        let mut stats = Stats::default();
+        stats.spilled_bytes = self.host_usage().live_bytes;
         stats
     }
 

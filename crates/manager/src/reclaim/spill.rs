@@ -49,6 +49,11 @@ impl Spill {
         self.state.lock().size = size;
     }
 
+    /// That size for this card.
+    pub fn allowed_bytes(&self, card: &Card) -> Option<u64> {
+        (self.state.lock().size).map(|size| size.of(card.device().total_bytes()))
+    }
+
     /// Whether the program has been spilling since a garbage collection that is still recent.
     pub(super) fn is_under_way(&self) -> bool {
         let state = self.state.lock();

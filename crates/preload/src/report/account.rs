@@ -153,6 +153,7 @@ fn of_card(
         free_bytes: reading.free_bytes,
         limit_bytes: Some(stats.limit_bytes).filter(|&limit| limit != NO_LIMIT),
         figures,
+        moves: (&stats).into(),
         context_bytes,
         unexplained_bytes: (reading.driver_bytes)
             .map(|own| own as i64 - (figures.held_bytes + context_bytes) as i64),

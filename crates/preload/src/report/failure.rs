@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use ebbtide_ledger::account::{Detail, Failure, Figures};
 use ebbtide_manager::Shortage;
 use ebbtide_os::process::{self, say};
+use ebbtide_settings::PoolMode;
 use ebbtide_sites::SiteId;
 use parking_lot::Mutex;
 
@@ -41,6 +42,7 @@ pub fn note(state: &'static State, shortage: &Shortage, site: SiteId, told: Told
         free_bytes: shortage.free_bytes,
         total_bytes: shortage.total_bytes,
         limited: shortage.limited,
+        spill_bytes: spill_bytes(state, card),
         asked_by: account::origin(site),
         advice: Vec::new(),
         account: account::take(state, Detail::Sites),
@@ -80,6 +82,13 @@ pub fn note(state: &'static State, shortage: &Shortage, site: SiteId, told: Told
 
 pub fn last() -> Option<Failure> {
     (!process::is_fork()).then(|| Some(LAST.lock().clone()?.0))?
+}
+
+/// Only pooled blocks can spill, and `--spill` does not override what has turned pooling off.
+fn spill_bytes(state: &State, card: usize) -> Option<u64> {
+    let card =
+        (state.engine.cards().get(card)).filter(|_| state.settings.pool != PoolMode::None)?;
+    Some((state.engine.reclaimer().spill().allowed_bytes(card)).unwrap_or(0))
 }
 
 fn of_torch(failure: &Failure) -> Figures {

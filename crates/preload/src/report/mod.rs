@@ -6,3 +6,4 @@ mod estimate;
 pub mod exit_report;
 pub mod failure;
 pub mod snapshot;
+pub mod spill_summary;

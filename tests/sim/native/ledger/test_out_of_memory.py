@@ -31,7 +31,7 @@ def test_the_failure_that_ends_the_program_gets_the_report(simulated, how, statu
     assert live.split() == ["2.2", "GiB", "live", "program", helper]
     assert context.split() == ["32.0", "MiB", "context"]
     assert f"came from program at {line_of(SOURCE, 'second')}." in ending
-    assert "--spill 3GiB" in ending
+    assert "run with --spill 3GiB" in ending
 
 
 def test_the_programs_own_abort_handler_still_runs(simulated):

@@ -110,9 +110,12 @@ impl Page<'_> {
     fn view(&self, recording: usize, card: &CardSummary, views: usize) -> Value {
         let (summary, drawing) = (&self.report.recordings[recording].summary, &card.drawing);
         let held = peak_held_bytes(card).map(|bytes| ("Peak held", Bytes(bytes).to_string()));
+        let of_moves = |title, bytes| (bytes > 0).then(|| (title, Bytes(bytes).to_string()));
         let tiles = [
             Some(("Peak live", Bytes(card.peak.live_bytes).to_string())),
             held,
+            of_moves("Peak spilled", card.moves.peak_spilled_bytes),
+            of_moves("Moved", card.moves.moved_bytes()),
             Some(("Live at the end", Bytes(card.end.live_bytes).to_string())),
             Some(("Card", Bytes(card.total_bytes).to_string())),
             Some(("Duration", Elapsed(summary.duration_ns).to_string())),
@@ -142,6 +145,7 @@ impl Page<'_> {
             "timesNs": drawing.times_ns,
             "libraries": Value::from_iter(libraries),
             "samples": drawing.samples,
+            "spilled": drawing.spilled,
             "marks": Value::from_iter(marks),
             "allMarks": summary.marks,
             "failuresNs": Value::from_iter(failures),

@@ -6,12 +6,14 @@ const KINDS = {
   growth: ["Growth", "alarm"],
   growth_outside: ["Growth", "alarm"],
   failure: ["Failure", "alarm"],
+  spill: ["Spill", "warning"],
   peak: ["Peak"],
   between_marks: ["Marks"],
   survivors: ["Survivors"],
   work_space: ["Work space"],
   churn: ["Churn", "warning"],
   recovered: ["Recovered", "warning"],
+  compaction: ["Compaction"],
   outside: ["Outside"],
 };
 let shown = null;

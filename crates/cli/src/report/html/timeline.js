@@ -18,7 +18,9 @@ function seconds(timesNs) {
 }
 
 function timelineSeries(view) {
-  const [liveTimes, sampleTimes] = [view.timesNs, view.samples.map(([ns]) => ns)].map(seconds);
+  const timesOf = (samples) => seconds(samples.map(([ns]) => ns));
+  const liveTimes = seconds(view.timesNs);
+  const sampleTimes = [view.samples, view.spilled].flatMap(timesOf);
   const ends = [0, Math.max(view.durationNs / 1e9, 1e-6)];
   const times = [...new Set([...ends, ...liveTimes, ...sampleTimes])].sort((a, b) => a - b);
 
@@ -33,11 +35,15 @@ function timelineSeries(view) {
     const colour = colourOf(layer.name);
     return { ...layer, colour, style: { fill: colour, stroke: colour, width: 1 } };
   });
-  const lines = [["held", "ink", []], ["driver's figure", "faint", [6, 5]]];
-  lines.forEach(([name, theme, dash], column) => {
-    const levels = view.samples.map(([, figures]) => figures[column]);
+  const lines = [
+    ["held", "ink", [], view.samples, 0],
+    ["driver's figure", "faint", [6, 5], view.samples, 1],
+    ["spilled", "alarm", [], view.spilled, 0],
+  ];
+  lines.forEach(([name, theme, dash, samples, column]) => {
+    const levels = samples.map(([, figures]) => figures[column]);
     if (!levels.some((level) => level > 0)) return;
-    const own = holdAt(times, sampleTimes, levels, null);
+    const own = holdAt(times, timesOf(samples), levels, null);
     const colour = themeColour(theme);
     series.push({ name, own, drawn: own, colour, style: { stroke: colour, width: 1.5, dash } });
   });

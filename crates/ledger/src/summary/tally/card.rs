@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use foldhash::HashMap;
 
 use super::line::LineTally;
+use crate::Moves;
 use crate::summary::MarkInterval;
 use crate::summary::first_pass::FirstPass;
 use crate::summary::timeline::Timeline;
@@ -50,6 +51,8 @@ pub struct CardTally {
     pub layers: Vec<String>,
     pub timeline: Timeline<LAYERS>,
     pub samples: Timeline<2>,
+    pub spilled: Timeline<1>,
+    pub moves: Moves,
     pub context: Sampled,
     pub unexplained: Sampled,
     levels: [u64; LAYERS],
@@ -62,6 +65,7 @@ impl CardTally {
         Self {
             timeline: Timeline::new(points - points / 5),
             samples: Timeline::new(points / 5),
+            spilled: Timeline::new(points / 10),
             ..Self::default()
         }
     }

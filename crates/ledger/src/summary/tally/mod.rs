@@ -115,16 +115,22 @@ impl<'s> Tally<'s> {
                 context_bytes,
                 driver_bytes,
             } => {
-                let card = *self
-                    .first_pass
-                    .card_numbers
-                    .get(&card)
-                    .ok_or_else(replaced)?;
-                let card = &mut self.cards[card];
+                let has_exited = self.exit_ns.is_some();
+                let card = self.card(card)?;
                 card.sample(time_ns, held_bytes, driver_bytes);
-                if self.exit_ns.is_none() {
+                if !has_exited {
                     card.sample_outside(time_ns, held_bytes, context_bytes, driver_bytes);
                 }
+            }
+            Record::Moves {
+                card,
+                spilled_bytes,
+                moves,
+            } => {
+                let time_ns = self.position.time_ns;
+                let card = self.card(card)?;
+                card.spilled.add((time_ns, [spilled_bytes]));
+                card.moves = moves;
             }
             Record::End { time_ns } if self.exit_ns.is_none() => {
                 self.exit_ns = Some(time_ns);
@@ -135,6 +141,11 @@ impl<'s> Tally<'s> {
             Record::End { .. } | Record::Card { .. } | Record::Site { .. } => {}
         }
         Ok(())
+    }
+
+    fn card(&mut self, card: u32) -> Result<&mut CardTally, Error> {
+        let number = self.first_pass.card_numbers.get(&card);
+        Ok(&mut self.cards[*number.ok_or_else(replaced)?])
     }
 
     /// Takes the levels that are due before a request, and gives its index in `card_sites`.

@@ -18,7 +18,7 @@ use ebbtide_os::process::{self, say};
 use ebbtide_sites::SiteId;
 use parking_lot::Mutex;
 
-use self::sink::Sink;
+use self::sink::{Sample, Sink};
 use super::events::{self, AllocEvent};
 use crate::report::{account, exit_report};
 use crate::state::{self, State};
@@ -140,13 +140,17 @@ pub fn flush_at_once() {
 fn sample(state: &'static State) {
     for card in state.engine.cards().in_use() {
         let (device, reading) = (card.device(), card.meter().reading());
-        let (index, context_bytes) = (device.index() as u32, reading.overhead.total_bytes());
+        let (index, stats) = (device.index() as u32, card.moves());
+        let sample = Sample {
+            held_bytes: reading.held_bytes,
+            context_bytes: reading.overhead.total_bytes(),
+            driver_bytes: reading.driver_bytes,
+            spilled_bytes: stats.spilled_bytes,
+            moves: (&stats).into(),
+        };
         with_sink(|sink| {
             sink.name_card(index, device.uuid().into(), device.total_bytes());
-            sink.sample(
-                index,
-                (reading.held_bytes, context_bytes, reading.driver_bytes),
-            );
+            sink.sample(index, sample);
             Ok(())
         });
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::{Instant, SystemTime};
 
 use ebbtide_ledger::recording::{Encoder, Record};
-use ebbtide_ledger::{Process, Site};
+use ebbtide_ledger::{Moves, Process, Site};
 use ebbtide_sites::SiteId;
 use foldhash::HashMap;
 
@@ -16,8 +16,15 @@ const BUFFER_BYTES: usize = 64 << 10;
 /// with more than so many in one tick it stops, until a tick has had fewer.
 const MOST_UNBUFFERED_EVENTS: u32 = 32;
 
-/// What is held, the context, and the driver's figure.
-type Sample = (u64, u64, Option<u64>);
+/// What allocation calls do not show of a card.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Sample {
+    pub held_bytes: u64,
+    pub context_bytes: u64,
+    pub driver_bytes: Option<u64>,
+    pub spilled_bytes: u64,
+    pub moves: Moves,
+}
 
 pub struct Sink {
     output: Output,
@@ -113,15 +120,21 @@ impl Sink {
 
     /// The card must have been named.
     pub fn sample(&mut self, card: u32, sample: Sample) {
-        if self.cards.insert(card, Some(sample)) != Some(Some(sample)) {
-            let (held_bytes, context_bytes, driver_bytes) = sample;
-            let time_ns = self.now_ns();
-            self.put(&Record::Sample {
-                time_ns,
+        if self.cards.insert(card, Some(sample)) == Some(Some(sample)) {
+            return;
+        }
+        self.put(&Record::Sample {
+            time_ns: self.now_ns(),
+            card,
+            held_bytes: sample.held_bytes,
+            context_bytes: sample.context_bytes,
+            driver_bytes: sample.driver_bytes,
+        });
+        if sample.moves.has_moved() {
+            self.put(&Record::Moves {
                 card,
-                held_bytes,
-                context_bytes,
-                driver_bytes,
+                spilled_bytes: sample.spilled_bytes,
+                moves: sample.moves,
             });
         }
     }
