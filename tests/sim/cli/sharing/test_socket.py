@@ -1,41 +1,20 @@
 """The control socket's life, and what a program survives on it."""
 
 import contextlib
-import json
 import os
 import pwd
 import random
-import socket
 import stat
 import sys
 
 import pytest
 
 from support import EBBTIDE
-from support.processes import CONTROL_VARIABLE, TIMEOUT_S, eventually, run
+from support.control import connect, reply_to
+from support.processes import CONTROL_VARIABLE, eventually, run
 
 OFFER = b'{"version":1,"ask":"offer","uuid":""}\n'
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
-
-
-def connect(path):
-    """Through a descriptor, since the path may be too long for an address."""
-    caller, place = socket.socket(socket.AF_UNIX), os.open(path, os.O_PATH)
-    try:
-        caller.connect(f"/proc/self/fd/{place}")
-    finally:
-        os.close(place)
-    caller.settimeout(TIMEOUT_S)
-    return caller
-
-
-def reply_to(path, message):
-    """None if it hangs up."""
-    with connect(path) as caller, contextlib.suppress(ConnectionError):
-        caller.sendall(message)
-        with caller.makefile("rb") as replies:
-            return json.loads(replies.readline() or "null")
-    return None
 
 
 def assert_unharmed(house, tenant):
