@@ -2,9 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-from . import array_workloads, torch_workloads
+from . import array_workloads, switches, torch_workloads
 from .program import Program
+
+
+def _turns(switch: Callable[[bool], None], off: str, on: str) -> dict[str, Callable[[], None]]:
+    return {name: partial(switch, name == on) for name in (off, on, f"{off} again")}
+
 
 STOCK = "stock"
 # Stock a second time, which shows how much of a ratio is noise.
@@ -13,9 +19,12 @@ EXPANDABLE = "expandable segments"
 RUN = "`ebbtide run`"
 RECORDING = "`ebbtide run --record`"
 INSTALLED = "`install()`"
-# These take turns in one process under `ebbtide run`. The values say whether tensors are pooled.
-NATIVE, POOL = "native allocator", "pool"
-IN_ONE_PROCESS = {NATIVE: False, POOL: True, "native allocator again": False}
+# Each three of these take turns in one process under `ebbtide run`. The values switch to them.
+POOL, GATE, SPILL = "pool", "launch hooks and gate", "`--spill`"
+POOL_TURNS = _turns(switches.pool_tensors, "native allocator", POOL)
+GATE_TURNS = _turns(switches.hook_launches, "no launch hooks", GATE)
+SPILL_TURNS = _turns(switches.allow_spill, "no `--spill`", SPILL)
+IN_ONE_PROCESS = POOL_TURNS | GATE_TURNS | SPILL_TURNS
 MANAGED = (RUN, RECORDING, INSTALLED, *IN_ONE_PROCESS)
 
 # For the programs with varying shapes: the geometric mean of peak live ÷ peak held, and what each
@@ -49,7 +58,7 @@ class Workload:
     def target_of(self, variant: str) -> float | None:
         if variant == RECORDING:
             return 1.05
-        return self.target if variant in (RUN, INSTALLED, POOL) else None
+        return self.target if variant in (RUN, INSTALLED, POOL, GATE, SPILL) else None
 
     @property
     def uses_torch(self) -> bool:
@@ -61,7 +70,7 @@ def _varying(set_up: Callable[[], Program], title: str) -> Workload:
 
 
 def _host_bound(set_up: Callable[[], Program], title: str) -> tuple[Workload, Workload]:
-    name, together = set_up.__name__, tuple(IN_ONE_PROCESS)
+    name, together = set_up.__name__, tuple(POOL_TURNS)
     return (
         Workload(
             f"{name}_in_one_process", f"{title}, one process", set_up, together, 10, target=0.98
@@ -100,6 +109,14 @@ GROUPS = {
             22,
             target=1.1,
             idle_s=2,
+        ),
+    ),
+    "with-room": (
+        Workload(
+            "gate", "GPT-2 token", torch_workloads.generate, tuple(GATE_TURNS), 40, target=1.003
+        ),
+        Workload(
+            "spill", "GPT-2 token", torch_workloads.generate, tuple(SPILL_TURNS), 15, target=1.01
         ),
     ),
     "end-to-end": (

@@ -42,7 +42,7 @@ def timeout_s(command: str) -> float:
     return 60 if command == FIRST_RUN else 20
 
 
-def _environment(variant: str) -> dict[str, str]:
+def environment(variant: str) -> dict[str, str]:
     env = {name: text for name, text in os.environ.items() if not name.startswith(_CLEARED)}
     if variant == EXPANDABLE:
         env["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
@@ -65,7 +65,7 @@ class Worker:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (`__exit__` closes it)
         self._child = subprocess.Popen(
             [*launcher, sys.executable, "-m", "frameworks.worker", workload, *variants],
-            env=_environment(variant),
+            env=environment(variant),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

@@ -74,14 +74,14 @@ def _time_cells(workload: Workload, variant: str, without: Side, with_it: Side) 
     if (target := workload.target_of(variant)) is not None:
         # Moving pages costs time on few slices, which a median would hide.
         judged = max(ratio, all_time) if workload.varies else ratio
-        verdicts.append(verdict(f"≤ {target:.3g}", judged <= target))
+        verdicts.append(verdict(f"≤ {target:.4g}", judged <= target))
         if (most_bytes := workload.most_extra_bytes) and all(peaks_bytes):
             is_met = peaks_bytes[1] - peaks_bytes[0] <= most_bytes
             verdicts.append(verdict(f"≤ {_size(most_bytes)} more", is_met))
     return [
         *(_duration(statistics.median(each)) for each in units_s),
-        f"{ratio:.3f}",
-        f"{min(spread):.3f} to {max(spread):.3f}",
+        f"{ratio:.4f}",
+        f"{min(spread):.4f} to {max(spread):.4f}",
         f"{all_time:.3f}",
         "; ".join(verdicts),
         *map(_size, peaks_bytes),

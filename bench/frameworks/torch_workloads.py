@@ -28,7 +28,7 @@ def _shapes(*ranges: range) -> list[tuple[int, ...]]:
     return [tuple(map(chance.choice, ranges)) for _ in range(STEPS)]
 
 
-def _transformer(architecture: str, **settings: Any) -> Any:
+def transformer(architecture: str, **settings: Any) -> Any:
     model = getattr(import_module("transformers"), architecture)
     with _torch().device(DEVICE):
         return model(model.config_class(**settings))
@@ -54,7 +54,7 @@ def _training(model: Any, loss_of: Callable[..., Any], shapes: Sequence[Sequence
 
 
 def _gpt2_training(shapes: Sequence[Sequence[int]]) -> Program:
-    model = _transformer("GPT2LMHeadModel")
+    model = transformer("GPT2LMHeadModel")
 
     def loss_of(*shape: int) -> Any:
         tokens = _tokens(model, *shape)
@@ -95,7 +95,7 @@ def graph_network() -> Program:
 
 
 def encoder_decoder() -> Program:
-    model, batch = _transformer("T5ForConditionalGeneration", decoder_start_token_id=0), 24
+    model, batch = transformer("T5ForConditionalGeneration", decoder_start_token_id=0), 24
 
     def loss_of(source: int, target: int) -> Any:
         inputs, labels = _tokens(model, batch, source), _tokens(model, batch, target)
@@ -107,7 +107,7 @@ def encoder_decoder() -> Program:
 def four_streams() -> Program:
     """One thread serves BERT. A slice queues a batch on each stream, and then waits for all."""
     torch = _torch()
-    model = _transformer("BertForMaskedLM").to(torch.bfloat16).eval()
+    model = transformer("BertForMaskedLM").to(torch.bfloat16).eval()
     streams = [torch.cuda.Stream() for _ in range(4)]
     torch.cuda.synchronize()
 
@@ -129,7 +129,7 @@ def short_steps() -> Program:
 
 @cache
 def _generator() -> Any:
-    return _transformer("GPT2LMHeadModel").to(_torch().bfloat16).eval()
+    return transformer("GPT2LMHeadModel").to(_torch().bfloat16).eval()
 
 
 def generate() -> Program:

@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import Any
 
 from . import torch_workloads
-from .catalogue import IN_ONE_PROCESS, INSTALLED, MANAGED, WORKLOADS
+from .catalogue import IN_ONE_PROCESS, INSTALLED, MANAGED, POOL, POOL_TURNS, WORKLOADS
 from .cores import pin_threads
 from .program import Program
 from .remote import FIGURES, FIRST_RUN, REST, START_S, WARM_UP, timeout_s
@@ -20,7 +20,7 @@ from .remote import FIGURES, FIRST_RUN, REST, START_S, WARM_UP, timeout_s
 
 def _switch_to(variant: str) -> None:
     if variant in IN_ONE_PROCESS:
-        import_module("ebbtide._native").pool_tensors(IN_ONE_PROCESS[variant])
+        IN_ONE_PROCESS[variant]()
 
 
 def _rest(variant: str) -> None:
@@ -51,7 +51,7 @@ def _check_allocator(variant: str) -> None:
     """Figures of the wrong allocator would look plausible."""
     _switch_to(variant)
     if variant in MANAGED:
-        wanted = IN_ONE_PROCESS.get(variant, True)
+        wanted = variant == POOL or variant not in POOL_TURNS
         if torch_workloads.tensors_are_pooled() != wanted:
             sys.exit(f"{variant}: tensors are {'not ' * wanted}in the pool")
 

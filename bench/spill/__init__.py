@@ -1,0 +1,1 @@
+"""Programs whose live data does not fit, timed under `--spill`."""
