@@ -45,6 +45,17 @@ pub enum Request {
         #[serde(rename = "patience_ms")]
         timeout_ms: u32,
     },
+    /// To move its coldest live pages to the host, and say what it has [`Trimmed`] that way. Only a
+    /// process that may spill does.
+    MakeWay {
+        /// The card, or else each.
+        uuid: Option<String>,
+        /// How much of the card is wanted.
+        bytes: u64,
+        /// Otherwise only an idle process does.
+        #[serde(default)]
+        even_if_busy: bool,
+    },
     /// The descriptor of its [`crate::ipc::LeaseFile`].
     LeaseFile {
         /// Who it is taken to be.
@@ -94,6 +105,8 @@ pub struct Offer {
     pub pools_bytes: u64,
     /// From the frameworks' caches. Any part of this may turn out to be live.
     pub caches_bytes: u64,
+    /// Live memory that it would move to the host, if asked to make way.
+    pub movable_bytes: u64,
     /// It is short of memory itself, and empties its caches for no one else until that is over.
     pub short: bool,
 }

@@ -47,6 +47,10 @@ impl Service for Pausable {
         self.call_driver()
     }
 
+    fn make_way(&self, _: Option<&str>, _: u64, _: bool) -> Trimmed {
+        Trimmed::default()
+    }
+
     fn pages(&self, _: u32, _: u64) -> Result<(Pages, Vec<Descriptor>), Refusal> {
         self.call_driver()
     }

@@ -14,7 +14,13 @@ fn requests() -> impl Strategy<Value = Request> {
         caches,
         timeout_ms,
     };
+    let make_way = |(uuid, bytes, even_if_busy)| Request::MakeWay {
+        uuid,
+        bytes,
+        even_if_busy,
+    };
     prop_oneof![
+        (prop::option::of(uuid()), any::<u64>(), any::<bool>()).prop_map(make_way),
         details.prop_map(|detail| Request::Account { detail }),
         uuid().prop_map(|uuid| Request::Offer { uuid }),
         (prop::option::of(uuid()), any::<bool>(), any::<u32>()).prop_map(trim),

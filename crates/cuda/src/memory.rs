@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -166,9 +167,12 @@ pub struct Reservation {
     driver: &'static Driver,
     base: u64,
     bytes: u64,
-    /// For a range that is reserved page by page: the length of each piece, by its offset.
-    pieces: Option<Mutex<BTreeMap<u64, u64>>>,
+    /// For a range that is reserved page by page.
+    pieces: Option<Mutex<Pieces>>,
 }
+
+/// The length of each of the driver's reservations, by its offset.
+type Pieces = BTreeMap<u64, u64>;
 
 impl Reservation {
     /// Reserves `bytes` of addresses.
@@ -195,26 +199,50 @@ impl Reservation {
         }
     }
 
-    fn pieces(&self) -> Option<MutexGuard<'_, BTreeMap<u64, u64>>> {
+    fn pieces(&self) -> Option<MutexGuard<'_, Pieces>> {
         Some((self.pieces.as_ref()?.lock()).unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Makes sure that the addresses for a page are ours. Says whether the driver gave those, since it
     /// takes an address only as a hint.
     pub fn claim(&self, offset: u64, bytes: u64) -> Result<bool, Error> {
-        if self.pieces.is_none() {
-            return Ok(true);
-        }
+        (self.pieces()).map_or(Ok(true), |mut pieces| {
+            self.add_piece(&mut pieces, offset, bytes)
+        })
+    }
+
+    fn add_piece(&self, pieces: &mut Pieces, offset: u64, bytes: u64) -> Result<bool, Error> {
         let (driver, wanted) = (self.driver, self.base + offset);
         // SAFETY: the output is a local.
         let given = output(|given| unsafe {
             driver.cuMemAddressReserve(given, bytes as usize, 0, wanted, 0)
         })?;
-        match self.pieces().filter(|_| given == wanted) {
-            Some(mut pieces) => _ = pieces.insert(offset, bytes),
-            None => self.free(given, bytes),
+        match given == wanted {
+            true => _ = pieces.insert(offset, bytes),
+            false => self.free(given, bytes),
         }
         Ok(given == wanted)
+    }
+
+    /// Replaces the claims in `range`, where nothing is mapped, by one for each offset and size in
+    /// `parts`. No other thread sees the moment between. After a failure it can be called again.
+    pub fn divide_claim(&self, range: Range<u64>, parts: &[(u64, u64)]) -> Result<(), Error> {
+        let Some(mut pieces) = self.pieces() else {
+            return Ok(());
+        };
+        let claimed = pieces.range(range).map(|(&offset, &bytes)| (offset, bytes));
+        for (offset, bytes) in claimed.filter(|it| !parts.contains(it)).collect::<Vec<_>>() {
+            // SAFETY: we own these addresses, and the driver refuses while anything is mapped at them.
+            unsafe { (self.driver).cuMemAddressFree(self.base + offset, bytes as usize) }?;
+            pieces.remove(&offset);
+        }
+        for &(offset, bytes) in parts {
+            if !pieces.contains_key(&offset) && !self.add_piece(&mut pieces, offset, bytes)? {
+                let code = sys::CUDA_ERROR_OUT_OF_MEMORY;
+                return Err(self.driver.error("cuMemAddressReserve", code));
+            }
+        }
+        Ok(())
     }
 
     /// Undoes [`Self::claim`], once nothing is mapped there.
@@ -294,10 +322,15 @@ impl Reservation {
     /// Unmaps a page, and gives up its claim. The driver does not wait for kernels: one that still
     /// uses the address faults.
     pub fn unmap(&self, offset: u64, bytes: u64) -> Result<(), Error> {
-        // SAFETY: no host reference points into device addresses.
-        unsafe { self.driver.cuMemUnmap(self.base + offset, bytes as usize) }?;
+        self.unmap_only(offset, bytes)?;
         self.unclaim(offset);
         Ok(())
+    }
+
+    /// The same, but the claim stays for another page.
+    pub fn unmap_only(&self, offset: u64, bytes: u64) -> Result<(), Error> {
+        // SAFETY: no host reference points into device addresses.
+        unsafe { self.driver.cuMemUnmap(self.base + offset, bytes as usize) }
     }
 }
 

@@ -38,9 +38,9 @@ impl Engine {
         let contexts = Arc::new(Contexts::new(driver, options.hooked));
         let cards = Arc::new(Cards::new(contexts.clone(), options.clone()));
         let reclaimer = Reclaimer::new(contexts.clone(), cards.clone(), &options);
-        let neighbours = reclaimer.neighbours().clone();
+        let helpers = (reclaimer.neighbours().clone(), reclaimer.mover().clone());
         Self {
-            idle: IdleThread::new(contexts.clone(), cards.clone(), neighbours, &options),
+            idle: IdleThread::new(contexts.clone(), cards.clone(), helpers, &options),
             imports: Imports::new(contexts.clone(), cards.clone()),
             graphs: Graphs::new(cards.clone()),
             contexts,
@@ -94,6 +94,21 @@ impl Engine {
             reclaimer: &self.reclaimer,
             idle: &self.idle,
         }
+    }
+
+    /// Whether [`Self::name`] wants to hear of the program's launches and copies. That is so only in a
+    /// process that may spill, while memory is short or something is on the host.
+    #[inline]
+    pub fn is_naming(&self) -> bool {
+        self.reclaimer.mover().is_naming()
+    }
+
+    /// Notes that one call is about to use the blocks that its `words` point into. Any word may be no
+    /// pointer. Pages may move, so the caller must hold no pass of the launch gate, and no lock of ours.
+    pub fn name(&self, words: &[u64]) {
+        // Room that one thread has made for its request is not for pages to come back to.
+        let may_move = !self.reclaimer.neighbours().is_short();
+        self.reclaimer.mover().name(words, may_move);
     }
 
     /// Allocates a pooled block. If memory is short, it reclaims some, from `frameworks` too.
@@ -207,6 +222,7 @@ impl Engine {
         let mut pooled = Pooled {
             contexts: &self.contexts,
             card,
+            host_bytes: self.cards.allowance().bytes(card.device()),
             context,
             request,
             key,
@@ -215,6 +231,7 @@ impl Engine {
         if !pooled.try_without_waiting() {
             (self.reclaimer).reclaim(card, request.bytes, frameworks, &mut pooled);
         }
+        self.reclaimer.mover().note_growth(card);
         let shortage = || Box::new(card.budget().shortage(request.bytes));
         (pooled.answer).unwrap_or_else(|| Err(Error::OutOfMemory(shortage())))
     }
@@ -274,6 +291,8 @@ impl Engine {
                 let block = block?;
                 enable(block.card)?;
                 self.cards.exports().set_sync_memops(block, on);
+                // The block is about to be registered, and a move under way has not seen it pinned.
+                self.cards.open(block.card)?.pages().wait_for_moves();
             }
         }
         Ok(())

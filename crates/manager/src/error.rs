@@ -74,14 +74,15 @@ pub struct Shortage {
     pub limited: bool,
     /// What other processes had of that limit.
     pub siblings_bytes: u64,
-    /// This process's live memory.
+    /// This process's live memory on the card.
     pub live_bytes: u64,
     /// What this process held, live memory included.
     pub held_bytes: u64,
 }
 
 impl Shortage {
-    /// Whether the request would fit with all of the pool's free memory in hand, and `more_bytes`.
+    /// Whether the request would fit with all of the pool's free memory in hand, stranded memory
+    /// included, and `more_bytes`.
     pub(crate) fn could_fit(&self, more_bytes: u64) -> bool {
         self.asked_bytes <= self.free_bytes + (self.held_bytes - self.live_bytes) + more_bytes
     }

@@ -9,9 +9,10 @@
 //! | `imports` | [`Imports`] | Maps the blocks of other processes |
 //! | `graphs` | [`Graphs`] | Knows the blocks that each CUDA graph points into |
 //! | `reclaim` | [`Reclaimer`] | Finds room for a request, and gives memory back when idle |
+//! | `moving` | `Mover` | Stops the GPU, and moves live pages to compact or to spill |
 //! | `card` | [`Card`] | One card's parts, and its statistics |
 //! | `exports` | [`Exports`] | Knows the blocks that other processes and network cards can reach |
-//! | `paging` | `PageTable` | Creates, maps and releases pages |
+//! | `paging` | `PageTable` | Creates, maps, replaces and releases pages |
 //! | `limits` | [`Budget`] | Says how much more may be taken from the driver |
 //! | `accounting` | [`Meter`] | Measures what the driver holds beyond our blocks |
 //! | `streams` | `Heap` | Places blocks, and fences their frees |
@@ -19,7 +20,7 @@
 //! | `device` | [`Device`] | What the driver and NVML say of a card |
 //! | `launch_gate` | [`LaunchGate`] | Keeps the program out of the driver while live pages move |
 //!
-//! Locks are taken in this order: the spill allowance, a budget, a page table, the fence lock, a context
+//! Locks are taken in this order: a budget, a page table, the fence lock, a context
 //! fence, an arena's fence, a meter, the exports or the graphs, a heap. The heap's is the only lock on the
 //! fast path, and is never held across a driver call.
 
@@ -35,6 +36,7 @@ mod imports;
 mod launch_gate;
 mod lifecycle;
 mod limits;
+mod moving;
 mod options;
 mod paging;
 mod reclaim;
@@ -60,5 +62,5 @@ pub use lifecycle::Lifecycle;
 pub use limits::{Admission, Budget, NO_LIMIT};
 pub use options::{Demand, Frameworks, NoFrameworks, Options};
 pub use reclaim::{Neighbours, Reclaimer, STAGE_TIMEOUT, Spill, TRIM_TIMEOUT};
-pub use request::{Allocation, Block, Free, Location, Ordering, Request};
+pub use request::{Allocation, Block, Free, Ordering, Request};
 pub use streams::Keeper;

@@ -77,6 +77,8 @@ pub struct Options {
     pub asks_neighbours: bool,
     /// Whom the background thread and the neighbours ask for cached memory.
     pub frameworks: &'static dyn Frameworks,
+    /// Says how much host memory the machine and the cgroup leave.
+    pub host_available_bytes: fn() -> u64,
 }
 
 impl Default for Options {
@@ -90,6 +92,7 @@ impl Default for Options {
             shared_limits: Vec::new(),
             asks_neighbours: false,
             frameworks: &NoFrameworks,
+            host_available_bytes: ebbtide_os::host_available_bytes,
         }
     }
 }

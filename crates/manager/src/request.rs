@@ -69,15 +69,6 @@ pub enum Free {
     Synchronous(Context),
 }
 
-/// What a page is made of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Location {
-    /// The card's own memory.
-    Card,
-    /// Pinned host memory, which the card reaches over the link.
-    Host,
-}
-
 /// A live pooled block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Block {
@@ -93,6 +84,4 @@ pub struct Block {
     pub ordering: Option<Ordering>,
     /// The call site, or [`NO_SITE`].
     pub site: u32,
-    /// Where its pages are.
-    pub location: Location,
 }

@@ -27,7 +27,9 @@ mod headroom;
 mod live;
 mod plan;
 mod ranges;
+mod recency;
 mod release;
+mod remap;
 mod run_lists;
 mod runs;
 mod sorted;
@@ -35,13 +37,17 @@ mod space;
 mod steps;
 #[cfg(test)]
 mod tests;
+mod tiering;
 mod usage;
 mod zone;
 
 pub use arena::ArenaId;
 pub use fence::Epoch;
 pub use live::{Block, NO_SITE, Scan};
-pub use plan::{Growth, NoPlan, Plan, Slot};
+pub use plan::{Growth, MAX_PAGE_BYTES, NoPlan, Plan, Slot};
+pub use remap::Remap;
+pub use space::Location;
+pub use tiering::{Exchange, Named, Victims};
 pub use usage::Usage;
 pub use zone::{ALIGNMENT, GRANULE, LEAST_ADDRESS_BYTES, Span};
 
@@ -72,6 +78,8 @@ pub struct Pool {
     blocks: BlockTable,
     /// Whether small blocks on streams are padded to their class.
     pads: bool,
+    /// See [`Pool::set_naming`].
+    is_naming: bool,
     usage: Usage,
     layout: Layout,
     unused_arena_ids: Vec<ArenaId>,
@@ -90,6 +98,12 @@ pub struct Pool {
     /// What is left from the last search for idle pages, so that releasing in batches searches
     /// once.
     idle_pages: Vec<Span>,
+    /// The time by which pages' recency goes.
+    named_time: u64,
+    /// Empty. It is kept so that naming does not allocate.
+    named_spans: Vec<Span>,
+    /// See [`Pool::set_remapping`].
+    is_remapping: bool,
 }
 
 impl Pool {
@@ -113,6 +127,10 @@ impl Pool {
             headroom: Headroom::default(),
             peak_run_count: 0,
             idle_pages: Vec::new(),
+            is_naming: false,
+            named_time: 0,
+            named_spans: Vec::new(),
+            is_remapping: false,
         }
     }
 
@@ -228,6 +246,9 @@ impl Pool {
         };
         self.blocks.insert(block, span.bytes, zone);
         self.usage.count(bytes, arena.is_some());
+        if zone == Zone::Large && self.is_naming {
+            self.name_new(span);
+        }
     }
 
     /// Frees the block at `offset` in the order of `arena`'s stream. Pass no arena if the GPU is
@@ -286,12 +307,17 @@ impl Pool {
     #[inline(never)]
     fn free_slowly(&mut self, span: Span, zone: Zone, arena: Option<ArenaId>) {
         let owner = self.owner(arena);
-        if !arena
+        let retires = self.usage.host_bytes > 0 && self.may_retire(span, arena);
+        let cache = arena.filter(|_| !retires);
+        if !cache
             .is_some_and(|it| (self.arenas[it.index()].cache).push(span, zone, &mut self.blocks))
         {
             self.blocks.remove(span, zone);
             self.space.touch(span, self.now);
             self.free.insert(span, owner, &self.space);
+        }
+        if retires && let Some(run) = self.free.zone(zone).run_at(span.offset, arena) {
+            self.retire_host_pages_in(run);
         }
     }
 

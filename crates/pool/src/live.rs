@@ -215,6 +215,16 @@ impl BlockTable {
             .filter(|block| offset < block.offset + block.bytes)
     }
 
+    /// How much of the live blocks, as asked for, lies in a mapped range that starts at a granule.
+    pub fn live_bytes_in(&self, range: Span) -> u64 {
+        let zone = self.zone_at(range.offset);
+        let slots = self.slot(range.offset, zone)..self.slot(range.end(), zone);
+        let earlier = (self.containing(range.offset)).filter(|it| it.offset < range.offset);
+        let blocks = slots.filter_map(|slot| Some(self.get(slot, zone)?.0));
+        let overlap = |block: Block| Span::new(block.offset, block.bytes).overlap_bytes(range);
+        blocks.chain(earlier).map(overlap).sum()
+    }
+
     pub fn scan(&self, scan: &mut Scan) -> bool {
         let Some(&zone) = Zone::BOTH.get(scan.table) else {
             return false;

@@ -10,11 +10,13 @@ use std::time::Duration;
 use crate::extend::Extension;
 use crate::free::Owner;
 use crate::headroom::{BORROW_COST, PAGE_COST, PLAN_COST};
+use crate::recency::Recency;
+use crate::space::{Location, Page};
 use crate::zone::{self, GRANULE, Span, Zone};
 use crate::{ArenaId, Pool, Request};
 
-/// With larger pages, freeing every other 64 MiB block could leave too few pages wholly free.
-pub(crate) const MAX_PAGE_BYTES: u64 = 16 << 20;
+/// No page is larger. With larger ones, freeing every other 64 MiB block could leave too few pages wholly free.
+pub const MAX_PAGE_BYTES: u64 = 16 << 20;
 /// New pages are sized so that each zone has at least this many, but are at least a granule.
 const MIN_PAGES: [u64; 2] = [64, 48];
 /// The large zone also has at least this many pages for each free run at its peak.
@@ -55,6 +57,8 @@ pub struct Slot {
     pub to: Span,
     /// Where the page is mapped now, or `None` if it must be created.
     pub from: Option<u64>,
+    /// What it is made of.
+    pub location: Location,
 }
 
 /// Pages to map so that a request fits. The free memory that it uses is out of the pool until the
@@ -79,11 +83,32 @@ impl Plan {
         &self.slots
     }
 
-    /// How much must be taken from the driver.
-    pub fn new_bytes(&self) -> u64 {
+    /// Puts the new pages on the host, but for `card_bytes` of them.
+    pub fn spill_beyond(&mut self, card_bytes: u64) {
+        let mut left = card_bytes / GRANULE * GRANULE;
+        let divide = |slot: Slot| {
+            let kept = slot.from.map_or(left.min(slot.to.bytes), |_| slot.to.bytes);
+            left -= slot.from.map_or(kept, |_| 0);
+            let (start, middle) = (slot.to.offset, slot.to.offset + kept);
+            let parts = [
+                (Span::between(start, middle), Location::Card),
+                (Span::between(middle, slot.to.end()), Location::Host),
+            ];
+            parts.map(|(to, location)| Slot {
+                to,
+                location,
+                ..slot
+            })
+        };
+        let slots = self.slots.iter().copied().flat_map(divide);
+        self.slots = slots.filter(|slot| slot.to.bytes > 0).collect();
+    }
+
+    /// How much must be taken from the driver at `location`.
+    pub fn new_bytes(&self, location: Location) -> u64 {
         self.slots
             .iter()
-            .filter(|slot| slot.from.is_none())
+            .filter(|slot| slot.from.is_none() && slot.location == location)
             .map(|slot| slot.to.bytes)
             .sum()
     }
@@ -211,6 +236,7 @@ impl Pool {
             slots.push(Slot {
                 to: Span::new(offset, bytes),
                 from,
+                location: Location::Card,
             });
             offset += bytes;
         }
@@ -261,6 +287,7 @@ impl Pool {
         runs.flat_map(|run| self.space.pages_in(run))
             .take(max_pages)
             .filter(move |page| page.bytes <= max_page_bytes)
+            .filter(|page| self.location_of(page.offset) == Location::Card)
     }
 
     /// How many bytes to map beyond the request. The driver's first call after a pause costs as
@@ -312,11 +339,13 @@ impl Pool {
     /// Reports that every slot of the plan is mapped. Returns the offset of the requested block.
     pub fn commit(&mut self, plan: Plan) -> u64 {
         if plan.uses_headroom {
-            self.headroom.spend(plan.new_bytes());
-        } else if plan.new_bytes() == 0 {
+            self.headroom.spend(plan.new_bytes(Location::Card));
+        } else if plan.slots.iter().all(|slot| slot.from.is_some()) {
             let cost = PLAN_COST + PAGE_COST * plan.slots.len() as u32;
             self.headroom.note_cost(cost, &self.usage);
         }
+        // Until calls name blocks, the order of allocation is all that is known.
+        self.named_time += 1;
         for slot in &plan.slots {
             if let Some(from) = slot.from {
                 let old = Span::new(from, slot.to.bytes);
@@ -324,7 +353,11 @@ impl Pool {
                 self.space.retire(old);
             }
             self.space.set_mapped(slot.to, self.now);
-            self.space.add_page(slot.to);
+            self.space.add_page(Page {
+                span: slot.to,
+                location: slot.location,
+                recency: Recency::new(self.named_time),
+            });
         }
         self.blocks.grow_to(plan.window.end());
         // Queued work may still use a moved page through its old address. So if any of the memory

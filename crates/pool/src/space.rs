@@ -3,8 +3,25 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::Epoch;
+use crate::recency::Recency;
 use crate::steps::Counted;
 use crate::zone::{GRANULE, Layout, Span, Zone};
+
+/// What a page is made of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Location {
+    /// The card's own memory.
+    Card,
+    /// Pinned host memory, which the card reaches over the link.
+    Host,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Page {
+    pub span: Span,
+    pub location: Location,
+    pub recency: Recency,
+}
 
 pub(crate) struct AddressSpace {
     layout: Layout,
@@ -21,7 +38,12 @@ pub(crate) struct AddressSpace {
     used_at: [Vec<Epoch>; 2],
     /// For each granule of each zone, how many granules of its page precede it. Zero with no page.
     index_in_page: [Vec<u8>; 2],
+    /// The same pages, in no order.
+    records: Vec<Page>,
+    /// For each granule of each zone, one more than its page's index there. Zero with no page.
+    record_at: [Vec<u32>; 2],
     page_bytes: [u64; 2],
+    host_bytes: u64,
 }
 
 fn span((&offset, &bytes): (&u64, &u64)) -> Span {
@@ -38,7 +60,10 @@ impl AddressSpace {
             gaps_by_size: Default::default(),
             used_at: Default::default(),
             index_in_page: Default::default(),
+            records: Vec::new(),
+            record_at: Default::default(),
             page_bytes: [0; 2],
+            host_bytes: 0,
         };
         for zone in Zone::BOTH {
             space.add_gap(layout.span(zone));
@@ -54,6 +79,44 @@ impl AddressSpace {
         self.page_bytes.iter().sum()
     }
 
+    /// The part of that which is on the host.
+    #[inline]
+    pub fn host_bytes(&self) -> u64 {
+        self.host_bytes
+    }
+
+    fn record_index(&self, offset: u64) -> Option<usize> {
+        let (zone, granules) = self.granules(Span::new(offset, 1));
+        (*self.record_at[zone].get(granules.start)? as usize).checked_sub(1)
+    }
+
+    /// The page that has `offset`, in constant time.
+    pub fn page_at(&self, offset: u64) -> Option<&Page> {
+        Some(&self.records[self.record_index(offset)?])
+    }
+
+    /// The pages that overlap `range`, up to the first address that has none.
+    pub fn pages_under(&self, range: Span) -> impl Iterator<Item = &Page> {
+        let next = |page: &&Page| self.page_at(page.span.end());
+        std::iter::successors(self.page_at(range.offset), next)
+            .take_while(move |page| page.span.offset < range.end())
+    }
+
+    /// Lets `change` alter the recency of each of those.
+    pub fn change_pages_under(&mut self, range: Span, mut change: impl FnMut(&mut Page)) {
+        let mut offset = range.offset;
+        while let Some(index) = self.record_index(offset).filter(|_| offset < range.end()) {
+            change(&mut self.records[index]);
+            offset = self.records[index].span.end();
+        }
+    }
+
+    /// In no order.
+    pub fn pages_at(&self, location: Location) -> impl Iterator<Item = &Page> {
+        (self.records.iter()).filter(move |page| page.location == location)
+    }
+
+    #[cfg(test)]
     pub fn pages(&self) -> impl Iterator<Item = Span> {
         self.pages.iter().map(span).counted()
     }
@@ -160,6 +223,7 @@ impl AddressSpace {
         let len = self.used_at[zone].len().max(granules.end);
         self.used_at[zone].resize(len, Epoch::NEVER);
         self.index_in_page[zone].resize(len, 0);
+        self.record_at[zone].resize(len, 0);
         self.touch(range, now);
     }
 
@@ -171,20 +235,37 @@ impl AddressSpace {
         self.add_gap(Span::new(start, bytes));
     }
 
-    pub fn add_page(&mut self, page: Span) {
-        self.pages.insert(page.offset, page.bytes);
-        let (zone, granules) = self.granules(page);
-        self.page_bytes[zone] += page.bytes;
+    pub fn add_page(&mut self, page: Page) {
+        let span = page.span;
+        self.pages.insert(span.offset, span.bytes);
+        self.records.push(page);
+        self.set_record(span, self.records.len());
+        let (zone, granules) = self.granules(span);
+        self.page_bytes[zone] += span.bytes;
+        self.host_bytes += span.bytes * u64::from(page.location == Location::Host);
         for (entry, place) in self.index_in_page[zone][granules].iter_mut().zip(0..) {
             *entry = place;
         }
     }
 
-    pub fn remove_page(&mut self, page: Span) {
-        self.pages.remove(&page.offset);
-        let (zone, granules) = self.granules(page);
-        self.page_bytes[zone] -= page.bytes;
+    pub fn remove_page(&mut self, span: Span) -> Page {
+        self.pages.remove(&span.offset);
+        let index = self.record_index(span.offset).expect("a page is there");
+        let page = self.records.swap_remove(index);
+        self.set_record(span, 0);
+        if let Some(swapped) = self.records.get(index) {
+            self.set_record(swapped.span, index + 1);
+        }
+        let (zone, granules) = self.granules(span);
+        self.page_bytes[zone] -= span.bytes;
+        self.host_bytes -= span.bytes * u64::from(page.location == Location::Host);
         self.index_in_page[zone][granules].fill(0);
+        page
+    }
+
+    fn set_record(&mut self, page: Span, entry: usize) {
+        let (zone, granules) = self.granules(page);
+        self.record_at[zone][granules].fill(entry as u32);
     }
 
     /// No free touches a retired address, so its key stays valid until it is unmapped.

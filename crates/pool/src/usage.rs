@@ -1,6 +1,7 @@
 //! The pool's statistics.
 
 use crate::free::Owner;
+use crate::space::Location;
 use crate::zone::{Span, Zone};
 use crate::{Pool, cache};
 
@@ -19,36 +20,24 @@ pub struct Usage {
     pub ordered_bytes: u64,
     /// Their peak since [`Pool::restart_ordered_peak`].
     pub peak_ordered_bytes: u64,
-    /// Taken from the driver.
+    /// Taken from the driver, on the card or on the host.
     pub held_bytes: u64,
+    /// The part of that which is on the host.
+    pub host_bytes: u64,
     /// The part of live and held memory that the driver allocated itself.
     pub forwarded_bytes: u64,
-    /// The most that was ever held.
+    /// The most that was ever held on the card.
     pub peak_held_bytes: u64,
     /// The peak of [`Self::reserved_bytes`] since [`Pool::restart_reserved_peak`].
     pub peak_reserved_bytes: u64,
 }
 
-impl std::ops::Add for Usage {
-    type Output = Self;
-
-    /// The sum of two peaks is only a bound on the peak of the sum.
-    fn add(self, other: Self) -> Self {
-        Self {
-            live_bytes: self.live_bytes + other.live_bytes,
-            held_bytes: self.held_bytes + other.held_bytes,
-            forwarded_bytes: self.forwarded_bytes + other.forwarded_bytes,
-            peak_live_bytes: self.peak_live_bytes + other.peak_live_bytes,
-            peak_held_bytes: self.peak_held_bytes + other.peak_held_bytes,
-            allocations: self.allocations + other.allocations,
-            ordered_bytes: self.ordered_bytes + other.ordered_bytes,
-            peak_ordered_bytes: self.peak_ordered_bytes + other.peak_ordered_bytes,
-            peak_reserved_bytes: self.peak_reserved_bytes + other.peak_reserved_bytes,
-        }
-    }
-}
-
 impl Usage {
+    /// What is held on the card.
+    pub fn card_bytes(&self) -> u64 {
+        self.held_bytes - self.host_bytes
+    }
+
     /// Held memory, less the live blocks that were not allocated in stream order.
     pub fn reserved_bytes(&self) -> u64 {
         self.held_bytes - (self.live_bytes - self.ordered_bytes)
@@ -97,13 +86,20 @@ impl Pool {
             .sum()
     }
 
-    /// Free for any stream, on pages that no live block pins. It visits every page.
+    /// The part of that which is on host pages. It visits every page.
+    pub fn pending_host_bytes(&mut self) -> u64 {
+        self.flush_all();
+        let pages = self.space.pages_at(Location::Host);
+        let ranges = pages.flat_map(|page| self.free_ranges_in(page.span));
+        let pending = ranges.filter(|&(_, owner)| owner != Owner::Shared);
+        pending.map(|(range, _)| range.bytes).sum()
+    }
+
+    /// Free for any stream, on pages of the card that no live block pins. It visits every page.
     pub fn cached_bytes(&mut self) -> u64 {
         self.flush_all();
-        self.space
-            .pages()
-            .filter_map(|page| self.shared_bytes_if_free(page))
-            .sum()
+        let pages = self.space.pages_at(Location::Card);
+        (pages.filter_map(|page| self.shared_bytes_if_free(page.span))).sum()
     }
 
     fn shared_bytes_if_free(&self, page: Span) -> Option<u64> {
@@ -139,7 +135,8 @@ impl Pool {
         self.pads = cache::may_pad(self.space.page_bytes(Zone::Small), self.space.held_bytes());
         let usage = &mut self.usage;
         usage.held_bytes = self.space.held_bytes() + usage.forwarded_bytes;
-        usage.peak_held_bytes = usage.peak_held_bytes.max(usage.held_bytes);
+        usage.host_bytes = self.space.host_bytes();
+        usage.peak_held_bytes = usage.peak_held_bytes.max(usage.card_bytes());
         usage.peak_reserved_bytes = usage.peak_reserved_bytes.max(usage.reserved_bytes());
     }
 }

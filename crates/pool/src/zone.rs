@@ -43,6 +43,32 @@ impl Span {
         [before, after].into_iter().filter(|rest| rest.bytes > 0)
     }
 
+    /// What it has in common with `other`, which must not lie apart from it.
+    pub(crate) fn overlap(self, other: Self) -> Self {
+        Self::between(self.offset.max(other.offset), self.end().min(other.end()))
+    }
+
+    pub(crate) fn overlap_bytes(self, other: Self) -> u64 {
+        (self.end().min(other.end())).saturating_sub(self.offset.max(other.offset))
+    }
+
+    /// Joins the adjacent ones among spans that are in order.
+    pub(crate) fn joined(spans: impl Iterator<Item = Self>) -> Vec<Self> {
+        let mut runs: Vec<Self> = Vec::new();
+        for span in spans {
+            match runs.last_mut() {
+                Some(run) if run.end() == span.offset => run.bytes += span.bytes,
+                _ => runs.push(span),
+            }
+        }
+        runs
+    }
+
+    /// The size of them all.
+    pub fn total_bytes(spans: &[Self]) -> u64 {
+        spans.iter().map(|span| span.bytes).sum()
+    }
+
     /// The first offset after it.
     #[inline]
     pub fn end(self) -> u64 {

@@ -57,11 +57,11 @@ fn build() -> Result<&'static State, LoadError> {
             hooked,
             launch_gate: hooked.then_some(&hooks::LAUNCH_GATE),
             keep: hooked.then_some(settings.keep),
-            capacity_bytes: None,
             limit: settings.limit,
             shared_limits: settings.shared_limits.clone(),
             asks_neighbours: true,
             frameworks: &AnyThread(None),
+            ..Options::default()
         },
     };
     let state = State {

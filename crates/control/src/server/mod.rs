@@ -37,6 +37,8 @@ pub trait Service: Sync {
     /// Answers [`Request::Trim`].
     fn trim(&self, uuid: Option<&str>, caches: bool, timeout: Duration)
     -> Result<Trimmed, Refusal>;
+    /// Answers [`Request::MakeWay`].
+    fn make_way(&self, uuid: Option<&str>, bytes: u64, even_if_busy: bool) -> Trimmed;
     /// Answers [`Request::Pages`].
     fn pages(&self, serial: u32, skip_bytes: u64) -> Result<(Pages, Vec<Descriptor>), Refusal>;
 }

@@ -30,7 +30,7 @@ struct Queue {
 
 pub struct Workers {
     service: &'static dyn Service,
-    queues: [Mutex<Queue>; 7],
+    queues: [Mutex<Queue>; 8],
 }
 
 /// A request's queue, and how long its thread may be at one request before it counts as stuck.
@@ -45,6 +45,7 @@ fn kind(request: &Request) -> (usize, Duration) {
         Request::Trim { caches: true, .. } => (4, 30.0),
         Request::Features => (5, 1.5),
         Request::LeaseFile { .. } | Request::Pages { .. } => (6, 10.0),
+        Request::MakeWay { .. } => (7, 30.0),
     };
     (queue, Duration::from_secs_f64(seconds))
 }
@@ -127,6 +128,15 @@ impl Workers {
                 let timeout = Duration::from_millis(timeout_ms.into()).min(LONGEST_TIMEOUT);
                 reply_line(self.service.trim(uuid.as_deref(), caches, timeout))
             }
+            Request::MakeWay {
+                uuid,
+                bytes,
+                even_if_busy,
+            } => reply_line(Ok(self.service.make_way(
+                uuid.as_deref(),
+                bytes,
+                even_if_busy,
+            ))),
             Request::LeaseFile { exporter } => {
                 let copy = LeaseFile::of(exporter).and_then(|file| file.copy_for(caller));
                 // An answer of `null` would read as none.

@@ -1,6 +1,8 @@
-//! Counting calls, and failing chosen ones. All variants of a call go by its base name.
+//! Counting calls, failing chosen ones, and running the host out of pages. All variants of a call go
+//! by its base name.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::abi::{Text, base_name};
@@ -26,6 +28,23 @@ static CALLS: Mutex<Calls> = Mutex::new(Calls {
     failures: Vec::new(),
     last_failed: "",
 });
+
+/// What the process's host pages take, and the most that they may.
+static HOST_PAGE_BYTES: AtomicU64 = AtomicU64::new(0);
+static MOST_HOST_PAGE_BYTES: AtomicU64 = AtomicU64::new(u64::MAX);
+
+pub fn take_host_page(bytes: u64) -> Result {
+    let add =
+        |taken: u64| Some(taken + bytes).filter(|&it| it <= MOST_HOST_PAGE_BYTES.load(Relaxed));
+    (HOST_PAGE_BYTES
+        .fetch_update(Relaxed, Relaxed, add)
+        .map(drop))
+    .map_err(|_| OUT_OF_MEMORY)
+}
+
+pub fn give_host_page(bytes: u64) {
+    HOST_PAGE_BYTES.fetch_sub(bytes, Relaxed);
+}
 
 /// `None` in a forked child, where the lock may have been copied while held.
 fn calls() -> Option<MutexGuard<'static, Calls>> {
@@ -111,4 +130,16 @@ unsafe extern "C" fn ebbtide_sim_calls(name: Text) -> u64 {
         Some(name) => calls.counts.get(base_name(name)).copied().unwrap_or(0),
         None => calls.counts.values().sum(),
     })
+}
+
+/// What the process's host pages take.
+#[unsafe(no_mangle)]
+extern "C" fn ebbtide_sim_host_page_bytes() -> u64 {
+    HOST_PAGE_BYTES.load(Relaxed)
+}
+
+/// Refuses host pages beyond `bytes` in all, as a full host does.
+#[unsafe(no_mangle)]
+extern "C" fn ebbtide_sim_bound_host_pages(bytes: u64) {
+    MOST_HOST_PAGE_BYTES.store(bytes, Relaxed);
 }

@@ -9,9 +9,9 @@ use crate::code::{INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY, Result, require};
 use crate::device::{HOST_NODE, LOCATION_DEVICE};
 use crate::ipc::{DESCRIPTION_BYTES, POSIX_DESCRIPTOR};
 use crate::memory::{Access, GRANULARITY, Owner, Region};
-use crate::settings;
 use crate::state::{Handle, State};
 use crate::store::{Span, Store};
+use crate::{inject, settings};
 
 const TYPE_PINNED: c_int = 1;
 const LOCATION_HOST: c_int = 2;
@@ -56,8 +56,9 @@ impl State {
         if Arc::ptr_eq(&page.store, &self.store) {
             self.store
                 .discard(page.offset, page.bytes + DESCRIPTION_BYTES);
-            if let Some(device) = page.device {
-                self.share.give(device, page.bytes);
+            match page.device {
+                Some(device) => self.share.give(device, page.bytes),
+                None => inject::give_host_page(page.bytes),
             }
         }
         self.pages.remove(&handle);
@@ -103,8 +104,9 @@ impl State {
         require_granular(&[bytes])?;
         require(bytes > 0, INVALID_VALUE)?;
         require(bytes <= MAX_PAGE_BYTES, OUT_OF_MEMORY)?;
-        if let Some(device) = device {
-            self.charge(device, bytes)?;
+        match device {
+            Some(device) => self.charge(device, bytes)?,
+            None => inject::take_host_page(bytes)?,
         }
         let page = Page {
             bytes,

@@ -54,6 +54,35 @@ impl Drop for Failure {
     }
 }
 
+/// A host that has room for only so many bytes of pages, until this is dropped.
+#[must_use = "the bound is lifted when this is dropped"]
+pub struct HostBound(());
+
+impl HostBound {
+    /// Pages that exist already count.
+    pub fn new(bytes: u64) -> Self {
+        Self::set(bytes);
+        Self(())
+    }
+
+    fn set(bytes: u64) {
+        // SAFETY: that is its signature.
+        unsafe { function::<extern "C" fn(u64)>(c"ebbtide_sim_bound_host_pages")(bytes) }
+    }
+}
+
+impl Drop for HostBound {
+    fn drop(&mut self) {
+        Self::set(u64::MAX);
+    }
+}
+
+/// What the process's host pages take.
+pub fn host_page_bytes() -> u64 {
+    // SAFETY: that is its signature.
+    unsafe { function::<extern "C" fn() -> u64>(c"ebbtide_sim_host_page_bytes")() }
+}
+
 /// How many calls of `name` the process has made, failed ones included.
 pub fn calls(name: &str) -> u64 {
     count(Some(name))

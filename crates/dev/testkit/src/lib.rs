@@ -23,7 +23,7 @@ mod hold;
 pub use card::{
     driver, driver_without_context_fence, is_real, lock, simulated_driver, simulator_path, symbol,
 };
-pub use failure::{Failure, calls, total_calls};
+pub use failure::{Failure, HostBound, calls, host_page_bytes, total_calls};
 pub use hold::{DEADLINE, Hold, eventually};
 
 /// A mebibyte.

@@ -69,7 +69,7 @@ impl Meter {
     }
 
     fn held_bytes(&self) -> u64 {
-        self.heap.usage().held_bytes
+        self.heap.usage().card_bytes()
     }
 
     /// Counts a block that the driver serves itself.

@@ -13,6 +13,7 @@ use crate::contexts::Contexts;
 use crate::error::Error;
 use crate::exports::Exports;
 use crate::options::Options;
+use crate::paging::HostAllowance;
 use crate::streams::Heap;
 use crate::sync::Mutex;
 
@@ -34,6 +35,7 @@ pub struct Cards {
     cards: [OnceLock<(Box<Card>, Arc<Heap>)>; MAX_CARDS],
     pub(super) contexts: Arc<Contexts>,
     pub(super) exports: Exports,
+    allowance: Arc<HostAllowance>,
     options: Options,
     defaults: Mutex<Defaults>,
     ever_limited: AtomicBool,
@@ -46,6 +48,7 @@ impl Cards {
             count: AtomicUsize::new(0),
             contexts,
             exports: Exports::default(),
+            allowance: Arc::new(HostAllowance::new(options.host_available_bytes)),
             defaults: Mutex::new(Defaults {
                 limit: options.limit,
                 shared: None,
@@ -61,7 +64,7 @@ impl Cards {
         self.cards.get(index)?.get().map(|(card, _)| &**card)
     }
 
-    /// The same for the heap of its own memory.
+    /// The same for its heap.
     #[inline]
     pub(crate) fn heap(&self, index: usize) -> Option<&Heap> {
         self.cards.get(index)?.get().map(|(_, heap)| &**heap)
@@ -81,7 +84,11 @@ impl Cards {
     }
 
     pub(crate) fn heaps(&self) -> impl Iterator<Item = &Heap> {
-        self.iter().flat_map(Card::heaps)
+        self.iter().map(Card::heap)
+    }
+
+    pub(crate) fn allowance(&self) -> &HostAllowance {
+        &self.allowance
     }
 
     /// A card, which is opened if need be.
@@ -97,7 +104,7 @@ impl Cards {
             return Err(Error::NoSuchCard { card: index, count });
         }
         process::watch();
-        let card = Card::open(&self.contexts, index, &self.options)?;
+        let card = Card::open((&self.contexts, &self.allowance), index, &self.options)?;
         // Locked until the card is in place, so that it misses no change.
         let defaults = self.defaults.lock();
         card.budget.set_limit(defaults.limit);
@@ -120,14 +127,7 @@ impl Cards {
         }
         let mut on_cards = (0..self.count.load(Ordering::Acquire)).filter_map(|it| self.heap(it));
         (on_cards.find_map(|heap| Some((heap, heap.range()?.offset_of(address)?))))
-            .or_else(|| self.host_heap_at(address))
             .ok_or(Error::Foreign(address))
-    }
-
-    #[inline(never)]
-    fn host_heap_at(&self, address: u64) -> Option<(&Heap, u64)> {
-        let mut on_host = self.iter().filter_map(|card| card.host_heap.get());
-        on_host.find_map(|heap| Some((heap, heap.range()?.offset_of(address)?)))
     }
 
     /// The card whose pool has `address`, live or not.
@@ -139,7 +139,7 @@ impl Cards {
     pub(crate) fn forget_context(&self, context: Context) {
         self.contexts.forget(context);
         for card in self.iter() {
-            card.heaps().for_each(|heap| heap.forget_context(context));
+            card.heap.forget_context(context);
             if self.contexts.any_on(card.device.index()).is_none() {
                 card.meter.forget_contexts();
                 card.release_graph_inputs(None);

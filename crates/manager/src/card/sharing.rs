@@ -9,6 +9,7 @@ use ebbtide_control::protocol::Pages;
 use ebbtide_cuda::{Page, sys};
 use ebbtide_os::process;
 use ebbtide_os::stdio::above_standard;
+use ebbtide_pool::Location;
 
 use super::Cards;
 use crate::contexts::Deadline;
@@ -29,7 +30,11 @@ impl Cards {
 
     /// Whether a live block's pages can go to another process.
     pub fn is_exportable(&self, block: Block) -> bool {
-        (self.get(block.card)).is_some_and(|card| card.pages.is_exportable(block.location))
+        self.get(block.card).is_some_and(|card| {
+            let has_spilled = card.spilled_bytes_in(block.address..block.address + block.bytes) > 0;
+            card.pages.is_exportable(Location::Card)
+                && (!has_spilled || card.pages.is_exportable(Location::Host))
+        })
     }
 
     /// The handle with which the user's other processes can open a live block.

@@ -9,49 +9,32 @@ use ebbtide_pool::Pool;
 use super::Card;
 use crate::contexts::Deadline;
 use crate::error::Error;
-use crate::request::Location;
-use crate::streams::Heap;
 
 impl Card {
     /// Releases every free page, and empties the driver's pools. Returns how much left the card.
     pub(crate) fn trim(&self, deadline: &mut Deadline) -> Result<u64, Error> {
-        Ok(self.trim_heaps(0, deadline)? + self.trim_driver_pools(deadline)?)
+        let released_bytes = self.trim_heap(0, deadline)?;
+        self.pages.release_host_cache(process::is_running);
+        Ok(released_bytes + self.trim_driver_pools(deadline)?)
     }
 
     /// Releases free pages down to `keep_bytes` reserved, without waiting for the GPU.
     pub fn trim_to(&self, keep_bytes: u64) {
         if process::is_running() {
-            let _ = self.trim_heaps(keep_bytes, &mut Deadline::after(Duration::ZERO));
+            let _ = self.trim_heap(keep_bytes, &mut Deadline::after(Duration::ZERO));
         }
     }
 
-    pub(crate) fn trim_heaps(
-        &self,
-        keep_bytes: u64,
-        deadline: &mut Deadline,
-    ) -> Result<u64, Error> {
-        let trim = |heap: &Heap| match heap.location() {
-            Location::Card => self.trim_heap(heap, keep_bytes, deadline),
-            Location::Host => self.trim_heap(heap, 0, deadline).map(|_| 0),
-        };
-        let released_bytes = self.heaps().map(trim).sum();
-        self.budget.publish();
-        released_bytes
-    }
-
-    fn trim_heap(
-        &self,
-        heap: &Heap,
-        keep_bytes: u64,
-        deadline: &mut Deadline,
-    ) -> Result<u64, Error> {
-        let _relaxed = self.device.driver().relax();
+    pub(crate) fn trim_heap(&self, keep_bytes: u64, deadline: &mut Deadline) -> Result<u64, Error> {
+        let (heap, _relaxed) = (self.heap(), self.device.driver().relax());
         heap.with_timed_pool(Pool::note_shortage);
         if !heap.wait_for_fence(deadline, |pool| pool.may_release() || pool.has_retired())? {
             self.trim_owed.fetch_or(keep_bytes == 0, Ordering::Relaxed);
         }
         let fenced = heap.with_pool(|pool| pool.fenced());
-        Ok((self.pages).release(heap, fenced, keep_bytes, process::is_running))
+        let released_bytes = (self.pages).release(heap, fenced, keep_bytes, process::is_running);
+        self.budget.publish();
+        Ok(released_bytes)
     }
 
     pub(crate) fn trim_driver_pools(&self, deadline: &mut Deadline) -> Result<u64, Error> {

@@ -210,7 +210,7 @@ impl Locked<'_> {
     /// What the process has on the card.
     fn used_bytes(&self) -> u64 {
         // Read first, as in `own_room`.
-        self.budget.heap.usage().held_bytes + self.budget.meter.context_bytes()
+        self.budget.heap.usage().card_bytes() + self.budget.meter.context_bytes()
     }
 
     /// How much more may be taken from the driver, and the bound that says so.
@@ -227,7 +227,7 @@ impl Locked<'_> {
     pub fn own_room(&self) -> (u64, u64) {
         let budget = self.budget;
         // Read first: a block that the driver frees meanwhile must not drop out of both figures.
-        let held = budget.heap.usage().held_bytes;
+        let held = budget.heap.usage().card_bytes();
         let by_limit = match budget.limit_bytes() {
             NO_LIMIT => (NO_LIMIT, NO_LIMIT),
             limit => (limit.saturating_sub(budget.meter.context_bytes()), limit),
@@ -263,7 +263,7 @@ impl Locked<'_> {
         let (device, standings) = (&self.budget.device, self.recount());
         let ((room, bound), usage) = (self.room_under(&standings), self.budget.heap.usage());
         let on_card = device.free_bytes();
-        let on_card = on_card.unwrap_or(device.total_bytes().saturating_sub(usage.held_bytes));
+        let on_card = on_card.unwrap_or(device.total_bytes().saturating_sub(usage.card_bytes()));
         let limited = room < on_card;
         let binding = (standings.iter()).find(|it| limited && it.limit_bytes == bound);
         Shortage {
@@ -273,8 +273,8 @@ impl Locked<'_> {
             total_bytes: if limited { bound } else { device.total_bytes() },
             limited,
             siblings_bytes: binding.map_or(0, |it| it.others.taken_bytes),
-            live_bytes: usage.live_bytes,
-            held_bytes: usage.held_bytes,
+            live_bytes: usage.live_bytes.saturating_sub(usage.host_bytes),
+            held_bytes: usage.card_bytes(),
         }
     }
 }

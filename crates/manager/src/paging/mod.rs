@@ -1,8 +1,10 @@
-//! A card's pages, on the card and on the host. It carries out the pools' plans and releases.
+//! A card's pages, on the card and on the host. It carries out the pool's plans and releases.
 //!
 //! Every change is made under the budget's lock, so a request never fails for want of pages that
 //! another thread has in hand.
 
+mod host;
+mod remap;
 mod source;
 
 use std::collections::BTreeMap;
@@ -10,14 +12,16 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use ebbtide_cuda::sys::CUdevice;
+use ebbtide_cuda::sys::{CUDA_ERROR_OUT_OF_MEMORY, CUdevice};
 use ebbtide_cuda::{Error as DriverError, Page, Reservation};
-use ebbtide_pool::{Epoch, Growth, NoPlan, Plan, Request, Span};
+use ebbtide_pool::{Epoch, GRANULE, Growth, Location, NoPlan, Plan, Request, Span};
 
+pub(crate) use self::host::HostAllowance;
+use self::host::{HostPages, Stay};
+pub(crate) use self::remap::{Moved, Remapper};
 use self::source::PageSource;
 use crate::device::Device;
 use crate::limits::{Budget, Locked};
-use crate::request::Location;
 use crate::streams::Heap;
 use crate::sync::Mutex;
 
@@ -43,14 +47,31 @@ pub(crate) enum Refusal {
 }
 
 struct State {
-    /// By the address at which blocks use them.
-    pages: BTreeMap<u64, Page>,
-    /// By [`Location`].
-    sources: [PageSource; 2],
+    /// By the address at which blocks use them. A retired host page stays until it is unmapped.
+    pages: BTreeMap<u64, (Page, Location)>,
+    card: PageSource,
+    host: HostPages,
     /// Unmapped pages that the driver would not take back.
     unreleased: Vec<Page>,
     /// This card and its peers.
     devices_with_access: Vec<CUdevice>,
+}
+
+impl State {
+    fn source(&mut self, location: Location) -> &mut PageSource {
+        match location {
+            Location::Card => &mut self.card,
+            Location::Host => &mut self.host.source,
+        }
+    }
+}
+
+/// What a plan may take from the driver.
+#[derive(Clone, Copy)]
+pub(crate) struct Room {
+    pub card_bytes: u64,
+    /// Whether host pages may make up the rest.
+    pub spills: bool,
 }
 
 pub(crate) struct PageTable {
@@ -61,12 +82,12 @@ pub(crate) struct PageTable {
 }
 
 impl PageTable {
-    pub fn new(device: Arc<Device>, budget: Arc<Budget>) -> Self {
+    pub fn new(device: Arc<Device>, budget: Arc<Budget>, allowance: Arc<HostAllowance>) -> Self {
         Self {
             state: Mutex::new(State {
                 pages: BTreeMap::new(),
-                sources: [Location::Card, Location::Host]
-                    .map(|it| PageSource::new(device.clone(), it)),
+                card: PageSource::new(device.clone(), Location::Card),
+                host: HostPages::new(device.clone(), allowance),
                 unreleased: Vec::new(),
                 devices_with_access: vec![device.handle()],
             }),
@@ -100,9 +121,24 @@ impl PageTable {
 
     /// Whether the pages at `location` can go to other processes.
     pub fn is_exportable(&self, location: Location) -> bool {
-        self.state.lock().sources[location as usize]
-            .features
-            .exportable
+        self.state.lock().source(location).features.exportable
+    }
+
+    /// Returns once no page is in the middle of a move.
+    pub fn wait_for_moves(&self) {
+        drop(self.state.lock());
+    }
+
+    /// How much more could go to the host after a fence, while blocks have `host_bytes` there.
+    pub fn host_room_bytes(&self, host_bytes: u64) -> u64 {
+        let host = &mut self.state.lock().host;
+        host.begin_batch();
+        host.unused_bytes() + host.taken_bytes().saturating_sub(host_bytes)
+    }
+
+    /// Releases the cached host pages, for as long as `go_on` says.
+    pub fn release_host_cache(&self, go_on: impl Fn() -> bool) {
+        while go_on() && self.state.lock().host.release_one() {}
     }
 
     /// Gives `action` the pages under a range of addresses, each with its address, in order.
@@ -112,7 +148,7 @@ impl PageTable {
             .pages
             .range(..range.end)
             .rev()
-            .map(|(&at, page)| (at, page));
+            .map(|(&at, (page, _))| (at, page));
         let mut pages: Vec<_> = downwards
             .take_while(|(at, page)| at + page.bytes() > range.start)
             .collect();
@@ -121,18 +157,12 @@ impl PageTable {
     }
 
     /// Lets another card read and write every page, now and later.
-    pub fn allow<'h>(
-        &self,
-        peer: CUdevice,
-        heaps: impl Iterator<Item = &'h Heap>,
-    ) -> Result<(), DriverError> {
+    pub fn allow(&self, peer: CUdevice, heap: &Heap) -> Result<(), DriverError> {
         let state = &mut *self.state.lock();
         if !state.devices_with_access.contains(&peer) {
-            for range in heaps.filter_map(Heap::range) {
-                for (&address, page) in &state.pages {
-                    if let Some(offset) = range.offset_of(address) {
-                        self.counted(range.allow(offset, page.bytes(), &[peer]))?;
-                    }
+            if let Some(range) = heap.range() {
+                for (&address, (page, _)) in &state.pages {
+                    self.counted(range.allow(address - range.base(), page.bytes(), &[peer]))?;
                 }
             }
             state.devices_with_access.push(peer);
@@ -140,27 +170,25 @@ impl PageTable {
         Ok(())
     }
 
-    /// Places a request, taking at most `room_bytes` of new pages, and returns its offset.
+    /// Places a request, within the `room` for new pages, and returns its offset.
     pub fn serve(
         &self,
         locked: &Locked<'_>,
         (heap, range): (&Heap, &Reservation),
         request: Request,
         growth: Growth,
-        room_bytes: impl FnOnce() -> u64,
+        room: impl FnOnce() -> Room,
     ) -> Result<u64, Refusal> {
         let state = &mut *self.state.lock();
         self.retry_releases(state);
-        let room_bytes = room_bytes();
+        let room = room();
         let place =
-            |state: &mut _| self.place(state, locked, (heap, range), (request, growth), room_bytes);
-        let source = heap.location() as usize;
-        match place(state) {
-            Err(Refusal::Driver(_)) if state.sources[source].drop_failing_features() => {
-                place(state)
-            }
-            placed => placed,
-        }
+            |state: &mut _| self.place(state, locked, (heap, range), (request, growth), room);
+        let placed = place(state);
+        let has_changed = matches!(placed, Err(Refusal::Driver(_)))
+            && (state.card.drop_failing_features()
+                || (room.spills && state.host.source.drop_failing_features()));
+        if has_changed { place(state) } else { placed }
     }
 
     fn place(
@@ -169,13 +197,23 @@ impl PageTable {
         locked: &Locked<'_>,
         (heap, range): (&Heap, &Reservation),
         (request, growth): (Request, Growth),
-        room_bytes: u64,
+        room: Room,
     ) -> Result<u64, Refusal> {
+        state.host.begin_batch();
+        let room_bytes = match room.spills {
+            true => {
+                let host_bytes = state.host.unused_bytes() + state.host.cached_bytes();
+                room.card_bytes / GRANULE * GRANULE + host_bytes
+            }
+            false => room.card_bytes,
+        };
         let planned = heap.with_timed_pool(|pool| {
             if let Some(offset) = pool.allocate(request) {
                 return Err(Ok(offset));
             }
-            let pending = pool.has_pending_besides(request.arena);
+            // Retired host pages count against the allowance until a fence.
+            let pending =
+                pool.has_pending_besides(request.arena) || (room.spills && pool.has_retired());
             match pool.plan(request, growth, room_bytes) {
                 Ok(plan) => Ok((plan, pending)),
                 Err(NoPlan::OverBudget) => Err(Err(Refusal::Memory { pending })),
@@ -184,11 +222,14 @@ impl PageTable {
                 })),
             }
         });
-        let (plan, pending) = match planned {
+        let (mut plan, pending) = match planned {
             Ok(planned) => planned,
             Err(outcome) => return outcome,
         };
-        let card_bytes = plan.new_bytes() * u64::from(heap.location() == Location::Card);
+        if room.spills {
+            plan.spill_beyond(room.card_bytes);
+        }
+        let card_bytes = plan.new_bytes(Location::Card);
         let hopeless = card_bytes > ASK_FIRST_BYTES
             && (self.device.free_bytes()).is_some_and(|free| free < card_bytes);
         let Some(claim) = (!hopeless).then(|| self.budget.claim(card_bytes)).flatten() else {
@@ -204,12 +245,8 @@ impl PageTable {
         }
 
         let (mut created, mut mapped) = (Vec::new(), Vec::new());
-        let done = (self.create(
-            &plan,
-            &state.sources[heap.location() as usize],
-            &mut created,
-        ))
-        .and_then(|()| self.map(state, range, &plan, &created, &mut mapped));
+        let done = (self.create(&plan, state, &mut created))
+            .and_then(|()| self.map(state, range, &plan, &created, &mut mapped));
         let Err(error) = done else {
             let mut created = created.into_iter();
             for slot in plan.slots() {
@@ -223,8 +260,9 @@ impl PageTable {
         (plan.slots()[mapped.len()..].iter()).for_each(|slot| range.unclaim(slot.to.offset));
         // Nobody has seen the new addresses, so they need no fence.
         mapped.retain(|span| self.counted(range.unmap(span.offset, span.bytes)).is_err());
-        state.unreleased.extend(created);
-        self.retry_releases(state);
+        created
+            .into_iter()
+            .for_each(|page| _ = self.dispose(state, page));
         heap.with_pool(|pool| pool.abort(plan, &mapped));
         drop(claim);
         locked.recount();
@@ -238,11 +276,19 @@ impl PageTable {
     fn create(
         &self,
         plan: &Plan,
-        source: &PageSource,
-        created: &mut Vec<Page>,
+        state: &mut State,
+        created: &mut Vec<(Page, Location)>,
     ) -> Result<(), DriverError> {
         for slot in plan.slots().iter().filter(|slot| slot.from.is_none()) {
-            created.push(self.counted(source.create(slot.to.bytes))?);
+            let page = match slot.location {
+                Location::Card => self.counted(state.card.create(slot.to.bytes))?,
+                Location::Host => {
+                    (state.host.take(slot.to.bytes, Stay::Lasting)?).ok_or_else(|| {
+                        (self.device.driver()).error("cuMemCreate", CUDA_ERROR_OUT_OF_MEMORY)
+                    })?
+                }
+            };
+            created.push((page, slot.location));
         }
         Ok(())
     }
@@ -253,21 +299,21 @@ impl PageTable {
         state: &State,
         range: &Reservation,
         plan: &Plan,
-        created: &[Page],
+        created: &[(Page, Location)],
         mapped: &mut Vec<Span>,
     ) -> Result<(), DriverError> {
         let mut created = created.iter();
         for slot in plan.slots() {
             let moved = |from| state.pages.get(&(range.base() + from));
             let page = slot.from.map_or_else(|| created.next(), moved);
-            self.counted(range.map(slot.to.offset, page.expect("each slot has a page")))?;
+            self.counted(range.map(slot.to.offset, &page.expect("each slot has a page").0))?;
             mapped.push(slot.to);
         }
         let bytes = mapped.iter().map(|span| span.bytes).sum();
         self.counted(range.allow(mapped[0].offset, bytes, &state.devices_with_access))
     }
 
-    /// Unmaps at most `count` old addresses of moved pages, and says how many.
+    /// Unmaps at most `count` old addresses of moved pages, or retired host pages, and says how many.
     pub fn unmap_retired(
         &self,
         _locked: &Locked<'_>,
@@ -277,13 +323,17 @@ impl PageTable {
         let spans: Vec<Span> = heap.with_pool(|pool| pool.unmappable().take(count).collect());
         for &span in &spans {
             self.counted(range.unmap(span.offset, span.bytes))?;
+            let state = &mut *self.state.lock();
+            if let Some(page) = state.pages.remove(&(range.base() + span.offset)) {
+                self.dispose(state, page);
+            }
             heap.with_pool(|pool| pool.unmapped(span));
         }
         Ok(spans.len())
     }
 
     /// Releases the free pages that are fenced and have not been used since an epoch, for as long as
-    /// `go_on` says and at least `keep_bytes` stay reserved. Returns how much that was.
+    /// `go_on` says and at least `keep_bytes` stay reserved. Returns how much left the card.
     pub fn release(
         &self,
         heap: &Heap,
@@ -305,20 +355,47 @@ impl PageTable {
             more = unmapped.is_ok_and(|count| count + spans.len() > 0);
             for span in spans {
                 let spare = heap.usage().reserved_bytes() - span.bytes >= keep_bytes;
-                if spare && self.counted(range.unmap(span.offset, span.bytes)).is_ok() {
-                    let state = &mut *self.state.lock();
-                    (state.unreleased).extend(state.pages.remove(&(range.base() + span.offset)));
-                    self.retry_releases(state);
-                    heap.with_pool(|pool| pool.released(span));
-                    released_bytes += span.bytes;
+                let released = if spare {
+                    self.release_page(&mut self.state.lock(), (heap, range), span)
                 } else {
                     heap.with_pool(|pool| pool.kept(span));
-                    more = false;
-                }
+                    None
+                };
+                released_bytes += released.unwrap_or(0);
+                more &= released.is_some();
             }
             locked.yield_to_waiters();
         }
         released_bytes
+    }
+
+    /// Releases an idle page that is out of the pool, and says how much left the card. Or else it goes
+    /// back to the pool.
+    fn release_page(
+        &self,
+        state: &mut State,
+        (heap, range): (&Heap, &Reservation),
+        span: Span,
+    ) -> Option<u64> {
+        if self.counted(range.unmap(span.offset, span.bytes)).is_err() {
+            heap.with_pool(|pool| pool.kept(span));
+            return None;
+        }
+        let page = state.pages.remove(&(range.base() + span.offset));
+        let released_bytes = page.map_or(0, |page| self.dispose(state, page));
+        heap.with_pool(|pool| pool.released(span));
+        Some(released_bytes)
+    }
+
+    /// Gives up a page that is mapped nowhere, and says how much of the card that frees.
+    fn dispose(&self, state: &mut State, (page, location): (Page, Location)) -> u64 {
+        let card_bytes = page.bytes() * u64::from(location == Location::Card);
+        match location {
+            Location::Card => state.unreleased.push(page),
+            Location::Host => state.host.put(page),
+        }
+        self.retry_releases(state);
+        card_bytes
     }
 
     fn retry_releases(&self, state: &mut State) {

@@ -4,12 +4,11 @@
 use std::sync::Arc;
 
 use ebbtide_cuda::{Error, Page, PageFeatures, Reservation};
-use ebbtide_pool::GRANULE;
+use ebbtide_pool::{GRANULE, Location};
 
 use crate::device::Device;
-use crate::request::Location;
 
-/// Where one heap's new pages come from.
+/// Where new pages of one location come from.
 pub(super) struct PageSource {
     device: Arc<Device>,
     location: Location,

@@ -17,13 +17,14 @@ use ebbtide_settings::Bytes;
 use super::Neighbours;
 use crate::card::{Card, Cards};
 use crate::contexts::Contexts;
+use crate::moving::Mover;
 use crate::options::{Demand, Frameworks, Options};
-use crate::request::Location;
-use crate::streams::Heap;
 use crate::sync::Mutex;
 use crate::sync::thread::{self, JoinHandle};
 
 const BUSY_FACTOR: u32 = 10;
+/// However long a process keeps its free pages, it makes way once it has been idle for this long.
+const MAKE_WAY_AFTER: Duration = Duration::from_secs(1);
 
 pub(crate) struct IdleThread {
     /// `None` where there is to be no thread.
@@ -36,6 +37,7 @@ struct Policy {
     contexts: Arc<Contexts>,
     cards: Arc<Cards>,
     neighbours: Arc<Neighbours>,
+    mover: Arc<Mover>,
     frameworks: &'static dyn Frameworks,
     stopping: AtomicBool,
 }
@@ -51,8 +53,10 @@ struct History {
     blind: bool,
     /// When the frameworks last gave anything back unasked by a request.
     caches_emptied_at: Instant,
-    /// By card, and whether the heap is the host's.
-    ages: HashMap<(usize, bool), Ages>,
+    /// By card.
+    ages: HashMap<usize, Ages>,
+    /// By card: how much had moved to the host, and since when that figure has stood.
+    evictions: HashMap<usize, (u64, Instant)>,
     past_their_limit: HashSet<usize>,
 }
 
@@ -68,7 +72,7 @@ impl IdleThread {
     pub fn new(
         contexts: Arc<Contexts>,
         cards: Arc<Cards>,
-        neighbours: Arc<Neighbours>,
+        (neighbours, mover): (Arc<Neighbours>, Arc<Mover>),
         options: &Options,
     ) -> Self {
         let policy = options.keep.map(|keep| Policy {
@@ -76,6 +80,7 @@ impl IdleThread {
             contexts,
             cards,
             neighbours,
+            mover,
             frameworks: options.frameworks,
             stopping: AtomicBool::new(false),
         });
@@ -122,6 +127,7 @@ impl Policy {
             blind: false,
             caches_emptied_at: Instant::now(),
             ages: HashMap::new(),
+            evictions: HashMap::new(),
             past_their_limit: HashSet::new(),
         };
         let mut tick = || catch_unwind(AssertUnwindSafe(|| self.tick(&mut history))).is_ok();
@@ -149,14 +155,15 @@ impl Policy {
         for card in self.cards.iter() {
             (self.frameworks).finish_a_free(card.device().index(), Duration::ZERO);
             self.enforce_limit(card, history);
-            let (owed, mut finished) = (card.is_trim_owed(), true);
-            for heap in card.heaps() {
-                finished &= self.release_pages(card, heap, owed, history, now);
-            }
+            let owed = card.is_trim_owed();
+            let finished = self.release_pages(card, owed, history, now);
+            self.tend_host_pages(card, owed, history, now);
             if owed && finished {
                 card.set_trim_owed(false);
             }
         }
+        let is_idle = now - history.busy_at >= self.keep.min(MAKE_WAY_AFTER);
+        self.neighbours.set_idle(is_idle && !history.active);
         if history.blind || !self.frameworks.exist() {
             return;
         }
@@ -173,24 +180,15 @@ impl Policy {
     }
 
     /// Looks at the GPU, and releases what the policy allows. Returns false if a trim is still owed.
-    fn release_pages(
-        &self,
-        card: &Card,
-        heap: &Heap,
-        owed: bool,
-        history: &mut History,
-        now: Instant,
-    ) -> bool {
-        let on_host = heap.location() == Location::Host;
-        // Host pages are not cached.
-        let keep = if on_host { Duration::ZERO } else { self.keep };
+    fn release_pages(&self, card: &Card, owed: bool, history: &mut History, now: Instant) -> bool {
+        let (heap, keep) = (card.heap(), self.keep);
         let (may_release, has_retired) = heap.with_pool(|it| (it.may_release(), it.has_retired()));
         let has_work = may_release || has_retired || card.pages().owes_releases();
         // The frameworks' caches are emptied only once a fence has shown the GPU to be idle.
         if !has_work && (history.active || !self.frameworks.exist()) {
             return true;
         }
-        let ages = (history.ages.entry((card.device().index(), on_host))).or_default();
+        let ages = history.ages.entry(card.device().index()).or_default();
         // A context fence empties every arena's cache, so a busy program gets few.
         let overdue = ages.fenced.back().is_none_or(|&(at, _)| now - at >= keep);
         let due = !history.active || has_retired || owed || overdue;
@@ -235,7 +233,7 @@ impl Policy {
         }
         if has_work {
             if owed || now - history.busy_at >= keep {
-                let still_idle = || owed || on_host || self.allocations() == history.allocations;
+                let still_idle = || owed || self.allocations() == history.allocations;
                 (card.pages()).release(heap, fenced, 0, || self.goes_on() && still_idle());
             }
             let expired = ages.expired.unwrap_or(Epoch::NEVER);
@@ -243,6 +241,22 @@ impl Policy {
             card.budget().publish();
         }
         idle || !has_work
+    }
+
+    /// Cached host pages go as free pages do: when the process is idle, or has long had no use for them.
+    fn tend_host_pages(&self, card: &Card, owed: bool, history: &mut History, now: Instant) {
+        self.mover.decide_naming(card);
+        self.mover.bring_all_back(card);
+        let moved_bytes = card.moved_out_bytes();
+        let since = history.evictions.entry(card.device().index());
+        let since = since.or_insert((moved_bytes, now));
+        if since.0 != moved_bytes {
+            *since = (moved_bytes, now);
+        }
+        let is_idle = !history.active && now - history.busy_at >= self.keep;
+        if owed || is_idle || now - since.1 >= self.keep * BUSY_FACTOR {
+            card.pages().release_host_cache(|| self.goes_on());
+        }
     }
 
     /// Modules, graphs and kernels' local memory grow unseen. Past the limit, that causes a trim.

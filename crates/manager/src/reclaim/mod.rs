@@ -19,6 +19,8 @@ pub(crate) use self::pooled::Pooled;
 pub use self::spill::Spill;
 use crate::card::{Card, Cards};
 use crate::contexts::{Contexts, Deadline};
+use crate::error::Error;
+use crate::moving::{Means, Mover, Wait};
 use crate::options::{Demand, Frameworks, Options};
 use crate::sync::Mutex;
 
@@ -28,6 +30,11 @@ pub const STAGE_TIMEOUT: Duration = Duration::from_secs(10);
 const REPEAT_TIMEOUT: Duration = Duration::from_millis(100);
 /// How long a trim waits for the GPU before it leaves the rest to the background thread.
 pub const TRIM_TIMEOUT: Duration = Duration::from_secs(5);
+/// What is freed beyond a request's size at each try. The driver takes a little more than it is asked
+/// for, and another thread may take the room first.
+const MARGINS_BYTES: [u64; 6] = [0, 4 << 20, 16 << 20, 64 << 20, 64 << 20, 64 << 20];
+/// What is freed first for a request of unknown size. It doubles at each try.
+const FIRST_GUESS_BYTES: u64 = 32 << 20;
 
 #[derive(Clone, Copy)]
 enum Stage {
@@ -36,18 +43,21 @@ enum Stage {
     /// The same, once the GPU has finished with pending frees.
     PendingFrees,
     Frameworks(Demand),
+    /// Stranded memory.
+    Compaction,
     Neighbours,
     Spill,
     /// Freed blocks that graphs may still use. The frameworks' own caches let go of them too.
     GraphMemory,
 }
 
-const STAGES: [Stage; 8] = [
+const STAGES: [Stage; 9] = [
     Stage::FreePages,
     Stage::PendingFrees,
     Stage::Frameworks(Demand::Caches),
     Stage::Frameworks(Demand::Garbage),
     Stage::Frameworks(Demand::WorkAreas),
+    Stage::Compaction,
     Stage::Neighbours,
     Stage::Spill,
     Stage::GraphMemory,
@@ -58,7 +68,9 @@ impl Stage {
     fn is_costly(self) -> bool {
         matches!(
             self,
-            Self::Frameworks(Demand::Garbage | Demand::WorkAreas) | Self::GraphMemory
+            Self::Frameworks(Demand::Garbage | Demand::WorkAreas)
+                | Self::Compaction
+                | Self::GraphMemory
         )
     }
 }
@@ -69,8 +81,13 @@ pub(crate) trait Refused {
     /// Tries again with the pool's free memory, and with what the GPU finishes with by the deadline.
     fn retry(&mut self, deadline: &mut Deadline) -> bool;
 
-    fn retry_on_host(&mut self, _spill: &Spill) -> bool {
+    fn can_go_on_host(&self) -> bool {
         false
+    }
+
+    /// Tries again with host pages for what the card lacks. An error is the host's, and is no answer.
+    fn retry_on_host(&mut self) -> Result<bool, Error> {
+        Ok(false)
     }
 
     fn may_take_graph_memory(&self) -> bool {
@@ -85,7 +102,7 @@ impl<F: FnMut() -> bool> Refused for Forwarded<'_, F> {
     fn retry(&mut self, deadline: &mut Deadline) -> bool {
         // The background thread may have released pages since the refusal, so a retry is due even
         // if this finds nothing.
-        let _ = self.0.trim_heaps(0, deadline);
+        let _ = self.0.trim_heap(0, deadline);
         (self.1)()
     }
 }
@@ -95,6 +112,7 @@ pub struct Reclaimer {
     contexts: Arc<Contexts>,
     cards: Arc<Cards>,
     neighbours: Arc<Neighbours>,
+    mover: Arc<Mover>,
     spill: Spill,
     frameworks: &'static dyn Frameworks,
     /// When a request last waited for the GPU in vain.
@@ -103,9 +121,16 @@ pub struct Reclaimer {
 
 impl Reclaimer {
     pub(crate) fn new(contexts: Arc<Contexts>, cards: Arc<Cards>, options: &Options) -> Self {
+        let mover = Arc::new(Mover::new(
+            options.launch_gate,
+            contexts.clone(),
+            cards.clone(),
+        ));
+        let neighbours = Neighbours::new(contexts.clone(), cards.clone(), mover.clone(), options);
         Self {
-            neighbours: Arc::new(Neighbours::new(contexts.clone(), cards.clone(), options)),
-            spill: Spill::new(cards.clone()),
+            neighbours: Arc::new(neighbours),
+            spill: Spill::new(cards.clone(), mover.clone()),
+            mover,
             contexts,
             cards,
             frameworks: options.frameworks,
@@ -116,6 +141,11 @@ impl Reclaimer {
     /// The user's other processes.
     pub fn neighbours(&self) -> &Arc<Neighbours> {
         &self.neighbours
+    }
+
+    #[inline]
+    pub(crate) fn mover(&self) -> &Arc<Mover> {
+        &self.mover
     }
 
     /// How much may spill to host memory.
@@ -171,24 +201,7 @@ impl Reclaimer {
         request: &mut dyn Refused,
     ) -> bool {
         let no_wait = || Deadline::after(Duration::ZERO);
-        let mut use_own_memory = |deadline: &mut Deadline| {
-            self.cards.finish_deferred_frees();
-            let index = card.device().index();
-            let more_bytes =
-                card.device().pools().cached_bytes() + self.frameworks.pending_bytes(index);
-            let mut retry_after_their_frees = |deadline: &mut Deadline| loop {
-                match request.retry(deadline) {
-                    false if self.frameworks.finish_a_free(index, deadline.remaining()) => {}
-                    answered => return answered,
-                }
-            };
-            card.budget().shortage(bytes).could_fit(more_bytes)
-                && (retry_after_their_frees(deadline)
-                    || (card
-                        .trim_driver_pools(deadline)
-                        .is_ok_and(|bytes| bytes > 0)
-                        && request.retry(deadline)))
-        };
+        let mut use_own_memory = |it: &mut Deadline| self.use_own_memory(card, bytes, request, it);
         match stage {
             Stage::FreePages => use_own_memory(&mut no_wait()),
             Stage::PendingFrees => self.waiting_for_the_gpu(use_own_memory),
@@ -198,12 +211,13 @@ impl Reclaimer {
                     && self.spill.run_timed(demand, give_back)
                     && self.waiting_for_the_gpu(use_own_memory)
             }
-            Stage::Neighbours => {
+            Stage::Compaction => self.move_pages(card, bytes, Means::Compaction, request),
+            Stage::Neighbours => self.neighbours.ask(card, bytes, || {
                 // Our own free memory may be needed on top of theirs.
-                let retry = || self.waiting_for_the_gpu(&mut use_own_memory);
-                self.neighbours.ask(card, bytes, retry)
-            }
-            Stage::Spill => request.retry_on_host(&self.spill),
+                self.waiting_for_the_gpu(|it| self.use_own_memory(card, bytes, request, it))
+                    || (bytes > 0 && self.move_pages(card, bytes, Means::Compaction, request))
+            }),
+            Stage::Spill => self.spill_for(card, bytes, request),
             Stage::GraphMemory
                 if self.contexts.ever_captured()
                     && self.could_fit_after(Demand::Garbage, card, bytes) =>
@@ -216,17 +230,78 @@ impl Reclaimer {
                     && card.release_graph_inputs(None);
                 (takes_private || took_inputs)
                     && (self.waiting_for_the_gpu(|deadline| request.retry(deadline))
-                        || request.retry_on_host(&self.spill))
+                        || self.spill_for(card, bytes, request))
             }
             Stage::GraphMemory => false,
         }
+    }
+
+    fn use_own_memory(
+        &self,
+        card: &Card,
+        bytes: u64,
+        request: &mut dyn Refused,
+        deadline: &mut Deadline,
+    ) -> bool {
+        self.cards.finish_deferred_frees();
+        let index = card.device().index();
+        let more_bytes =
+            card.device().pools().cached_bytes() + self.frameworks.pending_bytes(index);
+        let mut retry_after_their_frees = |deadline: &mut Deadline| loop {
+            match request.retry(deadline) {
+                false if self.frameworks.finish_a_free(index, deadline.remaining()) => {}
+                answered => return answered,
+            }
+        };
+        card.budget().shortage(bytes).could_fit(more_bytes)
+            && (retry_after_their_frees(deadline)
+                || (card
+                    .trim_driver_pools(deadline)
+                    .is_ok_and(|bytes| bytes > 0)
+                    && request.retry(deadline)))
+    }
+
+    /// Moves live pages until the request has its answer, or no more can be freed that way.
+    fn move_pages(&self, card: &Card, bytes: u64, means: Means, request: &mut dyn Refused) -> bool {
+        let guesses: [u64; 16] = std::array::from_fn(|round| FIRST_GUESS_BYTES << round);
+        let has_a_fallback = means == Means::Eviction && request.can_go_on_host();
+        for &more_bytes in if bytes > 0 {
+            &MARGINS_BYTES[..]
+        } else {
+            &guesses
+        } {
+            let make_room =
+                |wait: Wait<'_>| self.mover.make_room(card, (bytes, more_bytes), means, wait);
+            let has_made_room = match has_a_fallback {
+                true => make_room(Wait::Briefly),
+                false => self.waiting_for_the_gpu(|deadline| make_room(Wait::Until(deadline))),
+            };
+            if !has_made_room {
+                break;
+            }
+            if request.retry(&mut Deadline::after(Duration::ZERO)) {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// The coldest pages go to the host. Only if they cannot does the request itself.
+    fn spill_for(&self, card: &Card, bytes: u64, request: &mut dyn Refused) -> bool {
+        self.spill.run(card, bytes, || {
+            Ok(
+                self.move_pages(card, bytes, Means::Eviction, request)
+                    || request.retry_on_host()?,
+            )
+        })
     }
 
     fn could_fit_after(&self, demand: Demand, card: &Card, bytes: u64) -> bool {
         let usage = card.heap().usage();
         if demand != Demand::Caches {
             // Any live block may be garbage.
-            return bytes <= card.device().total_bytes().min(card.budget().limit_bytes());
+            let card_bytes = card.device().total_bytes().min(card.budget().limit_bytes());
+            return bytes.saturating_sub(self.cards.allowance().bytes(card.device())) <= card_bytes;
         }
         // A framework's cache is made of blocks that no stream orders.
         let most_cached_bytes = usage.live_bytes - usage.ordered_bytes

@@ -2,22 +2,25 @@
 //! else more pages.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use ebbtide_cuda::{Context, Reservation, Stream};
 use ebbtide_pool::Growth;
 
-use super::{Refused, Spill};
+use super::{Refused, STAGE_TIMEOUT};
 use crate::card::Card;
 use crate::contexts::{Contexts, Deadline, StreamKey};
 use crate::error::Error;
 use crate::limits::Locked;
-use crate::paging::Refusal;
+use crate::paging::{Refusal, Room};
 use crate::request::{Allocation, Ordering, Request};
 use crate::streams::{Arena, Heap};
 
 pub(crate) struct Pooled<'a> {
     pub contexts: &'a Contexts,
     pub card: &'a Card,
+    /// The most that may spill.
+    pub host_bytes: u64,
     pub context: Context,
     pub request: Request,
     pub key: Option<StreamKey>,
@@ -25,25 +28,28 @@ pub(crate) struct Pooled<'a> {
     pub answer: Option<Result<Allocation, Error>>,
 }
 
-/// The request in one heap.
+/// One try at the request.
 struct Attempt<'a> {
     card: &'a Card,
     heap: &'a Heap,
     range: &'a Reservation,
     arena: Option<Arc<Arena>>,
     request: ebbtide_pool::Request,
-    /// The most that a heap of host memory may hold. The card's has the budget instead.
-    allowance_bytes: Option<u64>,
+    /// If host pages may make up what the card lacks: the most to take of the card.
+    spills_beyond_bytes: Option<u64>,
 }
 
 impl Attempt<'_> {
     fn grow(&self, locked: &Locked<'_>, growth: Growth) -> Result<u64, Refusal> {
-        let room_bytes = || match self.allowance_bytes {
-            Some(bytes) => bytes.saturating_sub(self.heap.usage().held_bytes),
-            None => locked.room().0,
+        let room = || Room {
+            card_bytes: match self.spills_beyond_bytes {
+                Some(bytes) => bytes.min(locked.shortage(0).free_bytes),
+                None => locked.room().0,
+            },
+            spills: self.spills_beyond_bytes.is_some(),
         };
         let heap = (self.heap, self.range);
-        (self.card.pages()).serve(locked, heap, self.request, growth, room_bytes)
+        (self.card.pages()).serve(locked, heap, self.request, growth, room)
     }
 
     /// Never waits, and makes no stream wait: that would tie together work that the program left free.
@@ -100,7 +106,7 @@ impl Attempt<'_> {
                 Err(Refusal::AddressLimit) if released => return Ok(None),
                 Err(Refusal::Addresses { pending: false } | Refusal::AddressLimit) => {
                     // Free pages hold addresses, and may be all that divides two unmapped stretches.
-                    self.card.trim_heaps(0, deadline)?;
+                    self.card.trim_heap(0, deadline)?;
                     released = true;
                     continue;
                 }
@@ -122,19 +128,18 @@ impl Attempt<'_> {
 impl Pooled<'_> {
     /// The first try, which is all that a request needs while there is memory to spare.
     pub fn try_without_waiting(&mut self) -> bool {
-        self.attempt(self.card.heap(), None, |it| it.without_waiting())
+        self.attempt(None, |it| it.without_waiting())
     }
 
-    /// Lets `place` find an offset in `heap`. Says whether the request has its answer, even an error.
+    /// Lets `place` find an offset. Says whether the request has its answer, even an error.
     fn attempt(
         &mut self,
-        heap: &Heap,
-        allowance_bytes: Option<u64>,
+        spills_beyond_bytes: Option<u64>,
         place: impl FnOnce(&Attempt<'_>) -> Result<Option<u64>, Error>,
     ) -> bool {
-        let bytes = self.request.bytes;
+        let (heap, bytes) = (self.card.heap(), self.request.bytes);
         let allocate = || {
-            if bytes > heap.most_bytes() {
+            if bytes > self.card.device().total_bytes() && spills_beyond_bytes.is_none() {
                 return Ok(None);
             }
             let arena = match (self.request.ordering, self.key) {
@@ -159,13 +164,13 @@ impl Pooled<'_> {
             let attempt = Attempt {
                 card: self.card,
                 heap,
-                range: heap.reserve()?,
+                range: heap.reserve(self.host_bytes)?,
                 request: ebbtide_pool::Request {
                     bytes,
                     arena: arena.as_ref().map(|arena| arena.id()),
                 },
                 arena,
-                allowance_bytes,
+                spills_beyond_bytes,
             };
             let complete = |offset| heap.complete(&self.request, offset);
             Ok(place(&attempt)?.map(complete))
@@ -187,28 +192,37 @@ impl Refused for Pooled<'_> {
     /// Free pages need not be released for it, since a plan moves them.
     fn retry(&mut self, deadline: &mut Deadline) -> bool {
         let (contexts, stream) = (self.contexts, self.ordered_stream());
-        self.attempt(self.card.heap(), None, |it| {
-            it.waiting(contexts, stream, deadline)
-        })
+        self.attempt(None, |it| it.waiting(contexts, stream, deadline))
     }
 
-    fn retry_on_host(&mut self, spill: &Spill) -> bool {
-        let (contexts, stream, bytes) = (self.contexts, self.ordered_stream(), self.request.bytes);
-        spill.within_allowance(self.card, |heap, allowance_bytes| {
-            self.attempt(heap, Some(allowance_bytes), |it| {
-                match it.without_waiting()? {
-                    None if bytes <= allowance_bytes.saturating_sub(heap.usage().live_bytes) => {
-                        it.waiting(contexts, stream, &mut Deadline::after(super::STAGE_TIMEOUT))
-                    }
-                    placed => Ok(placed),
-                }
-            });
-            // The program is to see the card's own refusal, whatever the host's was.
-            match self.answer.take_if(|answer| answer.is_err()) {
-                Some(Err(error)) => Err(error),
-                _ => Ok(self.answer.is_some()),
+    fn can_go_on_host(&self) -> bool {
+        true
+    }
+
+    fn retry_on_host(&mut self) -> Result<bool, Error> {
+        let (contexts, stream, card) = (self.contexts, self.ordered_stream(), self.card);
+        let could_fit =
+            (card.budget().shortage(self.request.bytes)).could_fit(card.host_room_bytes());
+        // The driver may refuse what it reports as free, and then none of the card is asked for.
+        let tries = [
+            (u64::MAX, Duration::ZERO),
+            (0, Duration::ZERO),
+            (u64::MAX, STAGE_TIMEOUT),
+        ];
+        for (card_bytes, timeout) in tries.into_iter().filter(|_| could_fit) {
+            let mut deadline = Deadline::after(timeout);
+            if self.attempt(Some(card_bytes), |it| {
+                it.waiting(contexts, stream, &mut deadline)
+            }) {
+                break;
             }
-        })
+        }
+        // The program is to see the card's own refusal, whatever the host's was.
+        if let Some(Err(error)) = self.answer.take_if(|answer| answer.is_err()) {
+            return Err(error);
+        }
+        self.answer.is_some().then(|| card.note_shortfall(0));
+        Ok(self.answer.is_some())
     }
 
     fn may_take_graph_memory(&self) -> bool {

@@ -1,27 +1,23 @@
-//! The allowance of host memory, which all cards draw on.
+//! Whether blocks may be in host memory, and what the reclaim sequence does differently while they are.
 
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
-use ebbtide_os::host_available_bytes;
-use ebbtide_os::process::say;
+use ebbtide_os::process::{self, say};
 use ebbtide_settings::{Bytes, Size};
 
 use crate::card::{Card, Cards};
 use crate::error::Error;
+use crate::moving::Mover;
 use crate::options::Demand;
-use crate::streams::Heap;
 use crate::sync::Mutex;
 
-/// Host memory that is left for the program itself.
-const HOST_MARGIN_BYTES: u64 = 256 << 20;
 /// While a program spills, garbage is collected at most once in this many times a collection's cost.
 const COLLECTION_SPACING: u32 = 50;
 const LEAST_COLLECTION_SPACING: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct State {
-    size: Option<Size>,
     /// Whether a request has spilled since the last garbage collection.
     spilled: bool,
     next_collection_at: Option<Instant>,
@@ -30,28 +26,31 @@ struct State {
 /// How much may spill to host memory.
 pub struct Spill {
     cards: Arc<Cards>,
+    mover: Arc<Mover>,
     state: Mutex<State>,
-    /// Held while a request spills.
-    spilling: Mutex<()>,
 }
 
 impl Spill {
-    pub(super) fn new(cards: Arc<Cards>) -> Self {
+    pub(super) fn new(cards: Arc<Cards>, mover: Arc<Mover>) -> Self {
         Self {
             cards,
+            mover,
             state: Mutex::default(),
-            spilling: Mutex::default(),
         }
     }
 
     /// Sets the most host memory that blocks may spill to.
     pub fn allow(&self, size: Option<Size>) {
-        self.state.lock().size = size;
+        self.cards.allowance().set(size);
+        for card in self.cards.iter().take_while(|_| process::is_running()) {
+            self.mover.decide_naming(card);
+        }
     }
 
     /// That size for this card.
     pub fn allowed_bytes(&self, card: &Card) -> Option<u64> {
-        (self.state.lock().size).map(|size| size.of(card.device().total_bytes()))
+        let allowance = self.cards.allowance();
+        allowance.is_given().then(|| allowance.bytes(card.device()))
     }
 
     /// Whether the program has been spilling since a garbage collection that is still recent.
@@ -71,33 +70,32 @@ impl Spill {
         freed
     }
 
-    /// Lets `serve` try in the card's host heap, which may hold what it is told. Says whether it did.
-    pub(super) fn within_allowance(
+    /// Lets `serve` answer a request of `bytes` with the help of host memory. Says whether it did.
+    pub(super) fn run(
         &self,
         card: &Card,
-        serve: impl FnOnce(&Heap, u64) -> Result<bool, Error>,
+        bytes: u64,
+        serve: impl FnOnce() -> Result<bool, Error>,
     ) -> bool {
-        let Some(size) = self.state.lock().size else {
+        if !self.cards.allowance().is_given() {
             return false;
-        };
-        let heap = card.host_heap(size.of(card.device().total_bytes()));
-        let _alone = self.spilling.lock();
-        let spilled: u64 = self.cards.iter().map(|it| it.host_usage().held_bytes).sum();
-        let room = heap.most_bytes().saturating_sub(spilled);
-        let room = room.min(host_available_bytes().saturating_sub(HOST_MARGIN_BYTES));
-
+        }
+        let others = || (self.cards.iter()).filter(|other| !std::ptr::eq(*other, card));
+        if others().next().is_some() && card.host_room_bytes() < bytes {
+            others().for_each(|other| other.pages().release_host_cache(process::is_running));
+        }
         static SAID: [Once; 2] = [const { Once::new() }; 2];
-        let served = serve(heap, heap.usage().held_bytes + room);
+        let served = serve();
         match &served {
-            Ok(false) => {}
-            Ok(true) => SAID[0].call_once(|| {
+            Ok(true) if card.usage().host_bytes > 0 => SAID[0].call_once(|| {
                 say(format_args!(
-                    "GPU {} is full, so blocks spill to host memory, up to {}; kernels that use \
-                     them run slower",
+                    "GPU {} is full, so blocks spill to host memory, up to {}; those that were \
+                     used longest ago go first, and come back when they are used again",
                     card.device().index(),
-                    Bytes(heap.most_bytes())
+                    Bytes(self.cards.allowance().bytes(card.device()))
                 ))
             }),
+            Ok(_) => {}
             Err(error @ Error::Driver(_)) => SAID[1].call_once(|| {
                 say(format_args!(
                     "cannot spill to host memory, which needs driver 535 (CUDA 12.2) or later: {error}"

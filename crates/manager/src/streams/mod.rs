@@ -26,7 +26,7 @@ use self::table::ArenaTable;
 use crate::contexts::{Contexts, StreamKey};
 use crate::device::Device;
 use crate::error::Error;
-use crate::request::{self, Allocation, Block, Free, Location, Request};
+use crate::request::{self, Allocation, Block, Free, Request};
 use crate::sync::{Mutex, SpinLock};
 
 /// A lazy arena is fenced once its frees pass this fraction of the card.
@@ -78,10 +78,9 @@ impl State {
 pub(crate) struct Heap {
     /// Reserved at the first pooled request, so a program that is only counted loses no addresses.
     range: OnceLock<Reservation>,
-    /// No request may be larger.
+    /// The card's size. Only a request that spills can be larger.
     most_bytes: u64,
     card: usize,
-    location: Location,
     /// The arena of frees that no stream orders. Only a context fence settles it.
     deferred: ArenaId,
     contexts: Arc<Contexts>,
@@ -92,12 +91,8 @@ pub(crate) struct Heap {
 }
 
 impl Heap {
-    pub fn new(
-        device: Arc<Device>,
-        contexts: Arc<Contexts>,
-        location: Location,
-        most_bytes: u64,
-    ) -> Self {
+    pub fn new(device: Arc<Device>, contexts: Arc<Contexts>) -> Self {
+        let most_bytes = device.total_bytes();
         let mut pool = Pool::new(addresses::wanted_bytes(most_bytes));
         Self {
             deferred: pool.add_arena(),
@@ -110,7 +105,6 @@ impl Heap {
             range: OnceLock::new(),
             most_bytes,
             card: device.index(),
-            location,
             context_fence: Mutex::default(),
             created_at: Instant::now(),
             device,
@@ -124,14 +118,6 @@ impl Heap {
 
     pub fn card(&self) -> usize {
         self.card
-    }
-
-    pub fn location(&self) -> Location {
-        self.location
-    }
-
-    pub fn most_bytes(&self) -> u64 {
-        self.most_bytes
     }
 
     /// `action` must be quick, and must not call the driver.
@@ -162,15 +148,15 @@ impl Heap {
         self.range.get()
     }
 
-    /// Reserves the range, if that is still to do.
-    pub fn reserve(&self) -> Result<&Reservation, Error> {
+    /// Reserves the range, if that is still to do, for the card and `host_bytes` more.
+    pub fn reserve(&self, host_bytes: u64) -> Result<&Reservation, Error> {
         if let Some(range) = self.range() {
             return Ok(range);
         }
         if !self.device.can_map() {
             return Err(Error::Unsupported(self.card));
         }
-        match addresses::reserve(self.driver(), self.most_bytes) {
+        match addresses::reserve(self.driver(), self.most_bytes.saturating_add(host_bytes)) {
             Ok(range) => {
                 let mut state = self.state.lock();
                 let mut spare = Some(range);
@@ -366,7 +352,6 @@ impl Heap {
             ordered: block.arena.is_some(),
             ordering,
             site: block.site,
-            location: self.location,
         }
     }
 

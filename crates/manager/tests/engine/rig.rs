@@ -78,6 +78,15 @@ impl Rig {
     }
 
     pub fn new(hooked: bool, card: usize, limit_bytes: Option<u64>) -> Self {
+        let options = Options {
+            capacity_bytes: limit_bytes,
+            hooked,
+            ..Options::default()
+        };
+        Self::with(card, options)
+    }
+
+    pub fn with(card: usize, options: Options) -> Self {
         let _alone = ebbtide_testkit::lock();
         let context = driver().retain_primary(card as i32).unwrap();
         let _entered = driver().enter(context).unwrap();
@@ -87,11 +96,7 @@ impl Rig {
             CARD_BYTES[card] - CONTEXT_BYTES,
             "another test failed first, and left memory on the card"
         );
-        let options = Options {
-            capacity_bytes: limit_bytes,
-            hooked,
-            ..Options::default()
-        };
+        let hooked = options.hooked;
         let engine = Engine::new(driver(), options);
         if hooked {
             engine.note_new(context);

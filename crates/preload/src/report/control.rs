@@ -67,6 +67,10 @@ impl Service for State {
         Ok(trimmed)
     }
 
+    fn make_way(&self, uuid: Option<&str>, bytes: u64, even_if_busy: bool) -> Trimmed {
+        (self.engine.reclaimer().neighbours()).make_way(uuid, bytes, even_if_busy)
+    }
+
     fn pages(&self, serial: u32, skip_bytes: u64) -> Result<(Pages, Vec<Descriptor>), Refusal> {
         let pages = process::in_background(|| self.engine.cards().export_pages(serial, skip_bytes));
         pages

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use ebbtide_ledger::account::Figures;
-use ebbtide_manager::{Card, GRANULE, Location, NO_SITE, Ordering};
+use ebbtide_manager::{Card, GRANULE, NO_SITE, Ordering};
 use ebbtide_sites::SiteId;
 use foldhash::{HashMap, HashSet};
 
@@ -44,22 +44,35 @@ pub fn each_block(state: &State, card: &Card) -> Vec<Found> {
     gather(state, card, &mut Snapshot::default())
 }
 
+/// Says how much of a block, by address and size, is on the host.
+fn spilled_in(card: &Card) -> impl Fn(u64, u64) -> u64 {
+    let has_spilled = card.usage().host_bytes > 0;
+    move |address, bytes| match has_spilled {
+        true => card.spilled_bytes_in(address..address + bytes),
+        false => 0,
+    }
+}
+
 /// Counts the pool's stream-ordered blocks, of which there may be millions, and returns the others.
 fn gather(state: &State, card: &Card, snapshot: &mut Snapshot) -> Vec<Found> {
     let mut found = state.blocks.forwarded_on(card.device().index());
     found.extend(state.pages.on(card.device().index()));
     let held_back = torch::waiting_on(card.device().index());
+    let spilled_in = spilled_in(card);
     card.each_block(|mut block| {
         if state.engine.cards().exports().is_freed(block.address) {
             block.site = ebbtide_sites::with_purpose(block.site, OPEN_ELSEWHERE);
         } else if held_back.contains_key(&block.address) {
             block.site = ebbtide_sites::with_purpose(block.site, HELD_BACK);
         }
-        let spilled = block.location == Location::Host;
+        let mut spilled = spilled_in(block.address, block.bytes);
         if let Some(Ordering::Tensor(_)) = block.ordering {
             let asked_bytes = block.bytes;
             block.bytes = torch::rounded(asked_bytes);
-            snapshot.padding_bytes += (block.bytes - asked_bytes) * u64::from(!spilled);
+            match spilled == asked_bytes {
+                true => spilled = block.bytes,
+                false => snapshot.padding_bytes += block.bytes - asked_bytes,
+            }
         }
         if block.ordered {
             snapshot.count(block.address, block.bytes, block.site, spilled);
@@ -70,7 +83,7 @@ fn gather(state: &State, card: &Card, snapshot: &mut Snapshot) -> Vec<Found> {
                 bytes: block.bytes,
                 site: block.site,
                 synchronous: true,
-                source: if spilled { Source::Host } else { Source::Pool },
+                source: Source::Pool,
             });
         }
     });
@@ -83,6 +96,7 @@ impl Snapshot {
         let found = gather(state, card, &mut snapshot);
         snapshot.rounding_bytes = rounding_bytes(&found);
         let (mut segments, mut verdicts) = (Vec::new(), HashMap::default());
+        let spilled_in = spilled_in(card);
         for block in found {
             let is_segment = || block.site != NO_SITE && torch::is_segment(block.site);
             if block.synchronous && *verdicts.entry(block.site).or_insert_with(is_segment) {
@@ -92,7 +106,7 @@ impl Snapshot {
                     block.address,
                     block.bytes,
                     block.site,
-                    block.source == Source::Host,
+                    spilled_in(block.address, block.bytes),
                 );
             }
         }
@@ -101,18 +115,15 @@ impl Snapshot {
         snapshot
     }
 
-    fn add(&mut self, bytes: u64, site: SiteId, spilled: bool) {
+    fn add(&mut self, bytes: u64, site: SiteId, spilled_bytes: u64) {
         let totals = self.sites.entry(site).or_default();
         totals.blocks += 1;
-        *(if spilled {
-            &mut totals.spilled_bytes
-        } else {
-            &mut totals.live_bytes
-        }) += bytes;
+        totals.spilled_bytes += spilled_bytes;
+        totals.live_bytes += bytes - spilled_bytes;
     }
 
-    fn count(&mut self, address: u64, bytes: u64, site: SiteId, spilled: bool) {
-        self.add(bytes, site, spilled);
+    fn count(&mut self, address: u64, bytes: u64, site: SiteId, spilled_bytes: u64) {
+        self.add(bytes, site, spilled_bytes);
         let entry = Reverse((bytes, address, site));
         if self.largest.len() < LISTED_BLOCKS {
             self.largest.push(entry);
@@ -124,37 +135,43 @@ impl Snapshot {
     /// With expandable segments a segment is a page, and a block may lie across several.
     fn look_inside(&mut self, mut segments: Vec<Found>, card: &Card) {
         segments.sort_unstable_by_key(|segment| segment.address);
-        let mut used = vec![0; segments.len()];
+        let spilled_in = spilled_in(card);
+        // For each segment, what its blocks take up, and how much of that is on the host.
+        let mut used = vec![(0, 0); segments.len()];
         for (address, block) in torch::blocks(card.device().index()) {
             let first = segments.partition_point(|each| each.address + each.bytes <= address);
             let end = address + block.bytes;
             let under = segments[first..]
                 .iter()
                 .take_while(|each| each.address < end);
-            let (mut covered, mut spilled) = (0, false);
+            let (mut covered, mut spilled) = (0, 0);
             for (segment, used) in under.zip(&mut used[first..]) {
-                let bytes = end.min(segment.address + segment.bytes) - address.max(segment.address);
-                (*used, covered) = (*used + bytes, covered + bytes);
-                spilled |= segment.source == Source::Host;
+                let start = address.max(segment.address);
+                let bytes = end.min(segment.address + segment.bytes) - start;
+                let spilled_bytes = spilled_in(start, bytes);
+                *used = (used.0 + bytes, used.1 + spilled_bytes);
+                (covered, spilled) = (covered + bytes, spilled + spilled_bytes);
             }
             // What lies on no segment came after they were listed, or went with its context.
             if covered > 0 {
                 self.count(address, covered, block.site, spilled);
             }
         }
-        for (segment, used) in segments.iter().zip(used) {
+        for (segment, (used, used_on_host)) in segments.iter().zip(used) {
             let free_bytes = segment.bytes.saturating_sub(used);
+            let on_host = spilled_in(segment.address, segment.bytes).saturating_sub(used_on_host);
+            let on_host = on_host.min(free_bytes);
             let pool = torch::private_pool_in(segment.address..segment.address + segment.bytes);
             if let Some(pool) = pool.filter(|_| free_bytes > 0) {
                 // No array leads to this memory, so it is not among the listed blocks.
                 let site = ebbtide_sites::with_purpose(segment.site, pool.purpose());
-                self.add(free_bytes, site, segment.source == Source::Host);
+                self.add(free_bytes, site, on_host);
                 continue;
             }
-            match (segment.source, used) {
-                (Source::Host, _) => self.torch.spilled_bytes += free_bytes,
-                (_, 0) => self.torch.cached_bytes += free_bytes,
-                _ => self.torch.stranded_bytes += free_bytes,
+            self.torch.spilled_bytes += on_host;
+            match used {
+                0 => self.torch.cached_bytes += free_bytes - on_host,
+                _ => self.torch.stranded_bytes += free_bytes - on_host,
             }
         }
     }

@@ -25,5 +25,4 @@ pub struct Found {
 pub enum Source {
     Driver,
     Pool,
-    Host,
 }

@@ -2,7 +2,8 @@
 //!
 //! They first say what they could give, which disturbs nothing. Only if that could be enough are
 //! they asked to trim: first their pools, and then the frameworks' caches. All are asked at once,
-//! and the request is tried again at each answer. No lock is held meanwhile.
+//! and the request is tried again at each answer. Last, idle ones that may spill are asked in turn to
+//! make way. No lock is held meanwhile.
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
@@ -27,6 +28,8 @@ const MOST_ROUNDS: usize = 4;
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// How far a request's cost may be from its size, by rounding and by what the driver keeps back.
 pub(super) const MARGIN_BYTES: u64 = 64 << 20;
+/// The most that a neighbour is to move for one request, which then takes about a second.
+const MOST_MOVED_BYTES: u64 = 4 << 30;
 
 /// What one bound lacks for a request, and whose memory would help.
 pub(super) struct Want {
@@ -42,7 +45,8 @@ impl Want {
 
     fn could_be_met(&self, offers: &[(Peer, Offer)]) -> bool {
         let offers = offers.iter().filter(|(peer, _)| self.concerns(peer));
-        let parts = offers.flat_map(|(_, offer)| [offer.pools_bytes, offer.caches_bytes]);
+        let parts = offers
+            .flat_map(|(_, offer)| [offer.pools_bytes, offer.caches_bytes, offer.movable_bytes]);
         match parts.fold(0, u64::saturating_add) {
             0 => self.missing_bytes == 0,
             offered_bytes => self.missing_bytes <= offered_bytes.saturating_add(MARGIN_BYTES),
@@ -148,6 +152,63 @@ impl Appeal<'_> {
     }
 }
 
+/// Has live pages moved to the host where that was offered, as far as needed for `retry` to succeed.
+fn have_way_made(
+    uuid: &str,
+    offered: &[(Peer, Offer)],
+    wants: impl Fn() -> Option<Vec<Want>>,
+    retry: &mut impl FnMut() -> bool,
+) -> bool {
+    if offered.iter().all(|(_, offer)| offer.movable_bytes == 0) {
+        return false;
+    }
+    // What they offered before their trims may have turned out to be live.
+    let mut offered = offers(offered.iter().map(|(peer, _)| peer.clone()), uuid);
+    (offered.iter_mut()).for_each(|(_, offer)| (offer.pools_bytes, offer.caches_bytes) = (0, 0));
+    offered.sort_by_key(|(_, offer)| offer.movable_bytes);
+    let mut margin_bytes = MARGIN_BYTES;
+    while let Some((peer, offer)) = offered.last().cloned().filter(|it| it.1.movable_bytes > 0) {
+        let could_be_met = |wants: &Vec<Want>| wants.iter().all(|it| it.could_be_met(&offered));
+        let Some(wants) = wants().filter(|it| process::is_running() && could_be_met(it)) else {
+            break;
+        };
+        let concerned = wants.iter().filter(|want| want.concerns(&peer));
+        let missing_bytes = concerned.map(|want| want.missing_bytes).max();
+        let released_bytes = missing_bytes.map_or(0, |missing_bytes| {
+            let request = Request::MakeWay {
+                uuid: Some(uuid.into()),
+                bytes: (missing_bytes + margin_bytes).min(MOST_MOVED_BYTES),
+                even_if_busy: false,
+            };
+            let outcomes = Calls::<Trimmed>::start([peer.clone()], &request).finish(STAGE_TIMEOUT);
+            (outcomes
+                .into_iter()
+                .flat_map(|it| it.1)
+                .map(|it| it.released_bytes))
+            .sum()
+        });
+        if retry() {
+            return true;
+        }
+        // The request's size may be unknown.
+        if missing_bytes == Some(0) {
+            margin_bytes = (2 * margin_bytes).min(MOST_MOVED_BYTES);
+        }
+        offered.pop();
+        if (1..offer.movable_bytes).contains(&released_bytes) {
+            let movable_bytes = offer.movable_bytes - released_bytes;
+            offered.push((
+                peer,
+                Offer {
+                    movable_bytes,
+                    ..offer
+                },
+            ));
+        }
+    }
+    false
+}
+
 /// Asks until `retry` succeeds. `timed_out_at` is when a request last waited long for them in vain.
 pub(super) fn ask(
     uuid: &str,
@@ -174,6 +235,7 @@ pub(super) fn ask(
         if retry()
             || appeal.trim(&offers, false, &mut retry)
             || appeal.trim(&offers, true, &mut retry)
+            || have_way_made(uuid, &offers, &wants, &mut retry)
         {
             return true;
         }

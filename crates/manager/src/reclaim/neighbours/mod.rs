@@ -2,7 +2,7 @@
 
 mod asking;
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
@@ -15,15 +15,22 @@ use crate::card::{Card, Cards};
 use crate::contexts::{Contexts, Deadline};
 use crate::error::Error;
 use crate::limits::Claim;
+use crate::moving::{Mover, Wait};
 use crate::options::{Demand, Frameworks, Options};
 use crate::sync::Mutex;
+
+/// An idle process's GPU work has finished, so it need not wait longer than this to be sure.
+const IDLE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The user's other managed processes.
 pub struct Neighbours {
     contexts: Arc<Contexts>,
     cards: Arc<Cards>,
     frameworks: &'static dyn Frameworks,
+    mover: Arc<Mover>,
     may_ask: bool,
+    /// Whether this process is idle, as of the background thread's last look.
+    idle: AtomicBool,
     /// How many of our own threads are in the reclaim sequence.
     short: AtomicUsize,
     timed_out_at: Mutex<Option<Instant>>,
@@ -39,11 +46,18 @@ impl Drop for Short<'_> {
 }
 
 impl Neighbours {
-    pub(super) fn new(contexts: Arc<Contexts>, cards: Arc<Cards>, options: &Options) -> Self {
+    pub(super) fn new(
+        contexts: Arc<Contexts>,
+        cards: Arc<Cards>,
+        mover: Arc<Mover>,
+        options: &Options,
+    ) -> Self {
         Self {
             contexts,
             cards,
             frameworks: options.frameworks,
+            mover,
+            idle: AtomicBool::new(false),
             may_ask: options.asks_neighbours,
             short: AtomicUsize::new(0),
             timed_out_at: Mutex::new(None),
@@ -57,8 +71,17 @@ impl Neighbours {
 
     /// A thread that is short may hold the lock that emptying a cache needs, while it waits for the
     /// very process that asks. Its own reclaim empties the caches anyway.
-    fn is_short(&self) -> bool {
+    pub(crate) fn is_short(&self) -> bool {
         self.short.load(Ordering::SeqCst) > 0
+    }
+
+    pub(super) fn set_idle(&self, is_idle: bool) {
+        self.idle.store(is_idle, Ordering::Relaxed);
+    }
+
+    fn may_make_way(&self, even_if_busy: bool) -> bool {
+        let is_idle = self.idle.load(Ordering::Relaxed) && !self.is_short();
+        self.cards.allowance().is_given() && (is_idle || even_if_busy)
     }
 
     fn may_ask(&self) -> bool {
@@ -127,7 +150,7 @@ impl Neighbours {
         claim
     }
 
-    /// The most that [`Self::give`] could release on a card.
+    /// The most that [`Self::give`] and [`Self::make_way`] could release on a card.
     pub fn offer(&self, uuid: &str) -> Result<Offer, Error> {
         self.cards.finish_deferred_frees();
         let offer = |card: &Card| {
@@ -143,9 +166,12 @@ impl Neighbours {
             // A framework's cache is made of blocks that no stream orders.
             let caches_bytes =
                 (self.frameworks.exist()).then(|| usage.live_bytes - usage.ordered_bytes);
+            let movable_bytes =
+                (self.may_make_way(false)).then(|| self.mover.evictable_bytes(card));
             Offer {
                 pools_bytes: pool_bytes.unwrap_or(0) + driver_bytes.unwrap_or(0),
                 caches_bytes: caches_bytes.unwrap_or(0),
+                movable_bytes: movable_bytes.unwrap_or(0),
                 short: self.is_short(),
             }
         };
@@ -183,6 +209,25 @@ impl Neighbours {
             }
         }
         Ok(trimmed)
+    }
+
+    /// Frees `bytes` of one card, or of each, by moving the coldest live pages to the host. Only a
+    /// process that may spill does, and only while it is idle, unless asked `even_if_busy`.
+    pub fn make_way(&self, uuid: Option<&str>, bytes: u64, even_if_busy: bool) -> Trimmed {
+        let named = |card: &&Card| uuid.is_none_or(|uuid| uuid == card.device().uuid());
+        let make_way = |card| {
+            let mut deadline = Deadline::after(IDLE_TIMEOUT);
+            let wait = match even_if_busy {
+                true => Wait::Briefly,
+                false => Wait::Until(&mut deadline),
+            };
+            process::in_background(|| self.mover.make_way(card, bytes, wait))
+        };
+        let cards = (self.cards.iter().filter(named)).filter(|_| self.may_make_way(even_if_busy));
+        Trimmed {
+            released_bytes: cards.filter_map(make_way).sum(),
+            ..Trimmed::default()
+        }
     }
 }
 

@@ -72,6 +72,7 @@ impl World {
         let reserved_bytes = held_bytes - live_bytes + ordered_bytes;
         let (usage, last) = (self.pool.usage(), self.account.last);
         let expected = Usage {
+            host_bytes: 0,
             live_bytes,
             held_bytes,
             forwarded_bytes,

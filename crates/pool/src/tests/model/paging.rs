@@ -1,6 +1,6 @@
 //! The calls that map, move, unmap and release pages, as the manager would make them.
 
-use crate::{GRANULE, Growth, NoPlan, Span};
+use crate::{GRANULE, Growth, Location, NoPlan, Span};
 
 use super::steps::{Ask, Call, Ending, Pick};
 use super::world::{ROOMY_ADDRESS_BYTES, World, recent};
@@ -25,8 +25,14 @@ impl World {
         let plan = self.pool.plan(request, growth, budget_bytes)?;
         let slots = plan.slots().to_vec();
         let created = slots.iter().filter(|slot| slot.from.is_none());
-        assert_eq!(plan.new_bytes(), created.map(|slot| slot.to.bytes).sum());
-        assert!(plan.new_bytes() <= budget_bytes, "{plan:?} is over budget");
+        assert_eq!(
+            plan.new_bytes(Location::Card),
+            created.map(|slot| slot.to.bytes).sum()
+        );
+        assert!(
+            plan.new_bytes(Location::Card) <= budget_bytes,
+            "{plan:?} is over budget"
+        );
         assert!(!slots.is_empty(), "{plan:?} maps nothing");
         for pair in slots.windows(2) {
             assert_eq!(pair[0].to.end(), pair[1].to.offset, "slots are neighbours");

@@ -1,0 +1,184 @@
+//! Moving live pages. A block never changes its address, but the memory under it may change while the
+//! launch gate is closed and the GPU is idle.
+
+mod backoff;
+mod naming;
+mod room;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
+
+use ebbtide_os::process;
+use ebbtide_pool::{Epoch, Span};
+
+use self::backoff::Backoff;
+pub(crate) use self::room::Means;
+use crate::card::{Card, Cards, MAX_CARDS};
+use crate::contexts::{Contexts, Deadline};
+use crate::launch_gate::LaunchGate;
+use crate::paging::{Moved, Remapper};
+use crate::sync::{Mutex, thread};
+
+/// The longest that the gate stays closed for work that other threads have queued.
+const CLOSED_TIMEOUT: Duration = Duration::from_secs(2);
+/// Time for an idle GPU to show that it is.
+const LEAST_TIMEOUT: Duration = Duration::from_millis(100);
+/// A fence on an idle GPU completes sooner than a sleep does, so this many polls come first.
+const EAGER_POLLS: u32 = 32;
+
+/// How long a move waits for the GPU.
+pub(crate) enum Wait<'d> {
+    /// A request fails without it.
+    Until(&'d mut Deadline),
+    /// The program can do without it, so it waits briefly, and less after a wait in vain.
+    Briefly,
+}
+
+#[derive(Default)]
+struct Stalls {
+    backoff: Backoff,
+    /// The card and epoch of the fence that was last waited for in vain.
+    unfinished: Option<(usize, Epoch)>,
+    /// When a call last named host pages that then stayed there.
+    stayed_at: Option<Instant>,
+    /// When the driver or the host last let no page come back.
+    refused_at: Option<Instant>,
+    /// The part of what the driver reports as free that it has been seen not to hand out.
+    unusable_bytes: u64,
+}
+
+/// Decides when live pages move, and makes it safe for them to.
+pub(crate) struct Mover {
+    /// A bit for each card whose blocks are to be named.
+    naming: AtomicU64,
+    gate: Option<&'static LaunchGate>,
+    contexts: Arc<Contexts>,
+    cards: Arc<Cards>,
+    /// What each card held when it was last decided whether to name its blocks.
+    decided_at_bytes: [AtomicU64; MAX_CARDS],
+    stalls: Mutex<Stalls>,
+}
+
+impl Mover {
+    pub fn new(
+        gate: Option<&'static LaunchGate>,
+        contexts: Arc<Contexts>,
+        cards: Arc<Cards>,
+    ) -> Self {
+        Self {
+            naming: AtomicU64::new(0),
+            gate,
+            contexts,
+            cards,
+            decided_at_bytes: std::array::from_fn(|_| AtomicU64::new(0)),
+            stalls: Mutex::default(),
+        }
+    }
+
+    /// The gate, unless nothing can move now.
+    fn gate(&self) -> Option<&LaunchGate> {
+        let may_move = process::is_running() && !self.contexts.is_capturing();
+        (self.gate).filter(|gate| may_move && !gate.are_moves_stopped())
+    }
+
+    /// Whether a page is free of blocks that other processes or network cards can reach.
+    fn can_move(&self, card: &Card, page: Span) -> bool {
+        let exports = self.cards.exports();
+        let base = card.heap().range().map_or(0, |range| range.base());
+        exports.is_empty() || !exports.pins(base + page.offset..base + page.end())
+    }
+
+    /// Lets `moves` remap pages, if the GPU comes to a stop in time. Returns what it has done.
+    fn with_gpu_stopped(
+        &self,
+        card: &Card,
+        wait: Wait<'_>,
+        moves: impl FnOnce(&mut Remapper<'_>),
+    ) -> Option<Moved> {
+        if let Wait::Until(deadline) = wait {
+            return self.stop_and_move(card, deadline, moves);
+        }
+        let timeout = self.brief_timeout()?;
+        let (mut deadline, epoch) = (
+            Deadline::after(timeout),
+            card.heap().with_pool(|it| it.now()),
+        );
+        let moved = self.stop_and_move(card, &mut deadline, moves);
+        if moved.is_none() && deadline.remaining().is_zero() {
+            let stalls = &mut *self.stalls.lock();
+            stalls.backoff.note_failure(timeout, Instant::now());
+            stalls.unfinished = Some((card.device().index(), epoch));
+        }
+        moved
+    }
+
+    /// `None` while the work that was last waited for in vain goes on, and for a time after that.
+    fn brief_timeout(&self) -> Option<Duration> {
+        let (timeout, unfinished) = {
+            let stalls = self.stalls.lock();
+            (stalls.backoff.timeout(Instant::now())?, stalls.unfinished)
+        };
+        if let Some((card, epoch)) = unfinished {
+            let (heap, _relaxed) = (self.cards.heap(card)?, self.contexts.driver().relax());
+            let is_fenced = || heap.with_pool(|pool| pool.fenced() >= epoch);
+            // A driver with no context fence cannot tell without waiting.
+            if !is_fenced() && heap.advance_fence(&self.contexts.fence_guard()?).is_ok() {
+                is_fenced().then_some(())?;
+            }
+            self.stalls.lock().unfinished = None;
+        }
+        Some(timeout)
+    }
+
+    fn stop_and_move(
+        &self,
+        card: &Card,
+        deadline: &mut Deadline,
+        moves: impl FnOnce(&mut Remapper<'_>),
+    ) -> Option<Moved> {
+        let (gate, _relaxed) = (self.gate()?, self.contexts.driver().relax().ok()?);
+        // First with the gate open and no lock held, since the work may be waiting for another thread.
+        self.wait_for_gpu(card, deadline)?;
+        let timeout = deadline.remaining().clamp(LEAST_TIMEOUT, CLOSED_TIMEOUT);
+        let moved = card.budget().measured(|locked| {
+            // Read now, since NVML may need the loader's lock, which a thread at the gate may hold.
+            let allowed_bytes = card.device().is_current().then(|| locked.room().0)?;
+            let (began, mut deadline) = (Instant::now(), Deadline::after(timeout));
+            let closed = gate.close(timeout)?;
+            self.wait_for_gpu(card, &mut deadline)?;
+            // From here no capture begins, no context ends, and exit waits.
+            let guard = self.contexts.fence_guard()?;
+            let moved = process::in_background(|| {
+                let mut remapper =
+                    Remapper::new((card.pages(), locked), card.heap(), allowed_bytes)?;
+                moves(&mut remapper);
+                Some(remapper.moved())
+            })??;
+            drop((guard, closed));
+            card.note_moves(moved, began.elapsed());
+            locked.recount();
+            Some(moved)
+        });
+        self.decide_naming(card);
+        moved
+    }
+
+    /// Waits for a context fence that starts after this call. It gives up as soon as a capture begins
+    /// or a context is to end, since those may be waiting for the caller.
+    fn wait_for_gpu(&self, card: &Card, deadline: &mut Deadline) -> Option<()> {
+        let (heap, wanted) = (card.heap(), card.heap().with_pool(|pool| pool.now()));
+        for polls in 0.. {
+            self.contexts.fence_guard()?;
+            heap.advance_fence_by(deadline).ok()?;
+            if heap.with_pool(|pool| pool.fenced() >= wanted) {
+                break;
+            }
+            match polls < EAGER_POLLS && !deadline.remaining().is_zero() {
+                true => thread::yield_now(),
+                false => deadline.pause(&self.contexts).then_some(())?,
+            }
+        }
+        Some(())
+    }
+}
