@@ -43,11 +43,40 @@ static void two_cards(void) {
 
 static void spill(void) {
   start();
-  alloc(share(90), NULL);
+  CUdeviceptr old = alloc_stamped(share(90), 2, NULL);
   size_t bytes = share(20);
   expect_stamp(alloc_stamped(bytes, 1, NULL), bytes, 1, NULL);
-  EXPECT_THAT(stats().spilled_bytes, ==, bytes);
+  EXPECT_THAT(stats().spilled_bytes, >=, share(9));
+  EXPECT_THAT(stats().live_bytes + stats().spilled_bytes, ==, share(90) + bytes);
+  expect_stamp(old, share(90), 2, NULL);
   expect_malloc(limit_bytes() / 8);
+}
+
+/* Every other array is freed, and most of the unused memory is asked for in one block. */
+static void compaction(void) {
+  CUdeviceptr blocks[512];
+  size_t sizes[COUNT(blocks)], count = 0, taken = 0, kept = 0;
+  start();
+  use_and_free(share(90), NULL);
+  for (; taken < share(88); taken += sizes[count++]) {
+    sizes[count] = (6 + count * 7 % 17) * MiB + 4 * KiB;
+    blocks[count] = alloc_stamped(sizes[count], count, NULL);
+  }
+  for (size_t i = 0; i < count; i++)
+    if (i % 2) kept += sizes[i];
+    else CHECK(cuMemFreeAsync(blocks[i], NULL));
+  CUdeviceptr large = alloc((card_bytes - kept) / 100 * 85, NULL);
+  EXPECT_THAT(stats().compacted_bytes, >, 0);
+  EXPECT_THAT(stats().forwarded_bytes, ==, 0);
+  CHECK(cuMemFreeAsync(large, NULL));
+  for (size_t i = 1; i < count; i += 2) {
+    expect_stamp(blocks[i], sizes[i], i, NULL);
+    CHECK(cuMemFreeAsync(blocks[i], NULL));
+  }
+  trim();
+  EXPECT_THAT(stats().held_bytes, ==, 0);
+  /* The addresses of the divided pages serve again. */
+  use_and_free(share(90), NULL);
 }
 
 /* Free pages lie between live ones, and there are too few addresses to map them a second time. */
@@ -99,5 +128,6 @@ static void most_of_the_limit(void) {
   EXPECT_POOLED(>=, bytes);
 }
 
-MAIN(SCENARIO(one_card), SCENARIO(two_cards), SCENARIO(spill), SCENARIO(among_holes),
+MAIN(SCENARIO(one_card), SCENARIO(two_cards), SCENARIO(spill), SCENARIO(compaction),
+     SCENARIO(among_holes),
      SCENARIO(beside_a_stranger), SCENARIO(more_than_the_limit), SCENARIO(most_of_the_limit))

@@ -22,7 +22,8 @@ static void spills(void) {
   start();
   alloc(stats().limit_bytes - stats().context_bytes - 64 * MiB, NULL);
   for (int i = 0; i < 2; i++) EXPECT(granted(given_kind(), &block, 128 * MiB, NULL));
-  EXPECT_THAT(stats().spilled_bytes, ==, 256 * MiB);
+  EXPECT_THAT(stats().spilled_bytes, >=, 192 * MiB);
+  EXPECT_THAT(stats().spilled_bytes, <, 256 * MiB);
 }
 
 /* A graph can free only what it has allocated. */

@@ -18,16 +18,21 @@ static CUdeviceptr fill_the_card(enum kind kind) {
   return block;
 }
 
+/* Only what does not fit is on the host, give or take a few pages and what goes ahead of need. */
+static void expect_in_all(size_t bytes) {
+  ebbtide_stats figures = stats();
+  EXPECT_THAT(figures.live_bytes + figures.spilled_bytes, ==, bytes);
+  EXPECT_THAT(figures.live_bytes, >=, card_bytes - card_bytes / 64 - FEW_PAGES);
+  EXPECT_THAT(figures.live_bytes, <=, figures.held_bytes);
+  EXPECT_THAT(figures.held_bytes, <=, card_bytes);
+}
+
 static void data_and_statistics(void) {
   start();
   enum kind kind = given_kind();
   CUdeviceptr resident = fill_the_card(kind);
   CUdeviceptr first = stamped(kind, BLOCK, 2), second = stamped(kind, BLOCK + 4, 3);
-  ebbtide_stats figures = stats();
-  EXPECT_THAT(figures.spilled_bytes, >=, 2 * BLOCK - FEW_PAGES);
-  EXPECT_THAT(figures.spilled_bytes, <=, 2 * BLOCK + FEW_PAGES);
-  EXPECT_THAT(figures.live_bytes, <=, figures.held_bytes);
-  EXPECT_THAT(figures.held_bytes, <=, card_bytes);
+  expect_in_all(card_bytes - FEW_PAGES + 2 * BLOCK + 4);
 
   trim();
   expect_stamp(resident, card_bytes - FEW_PAGES, 1, NULL);
@@ -38,6 +43,7 @@ static void data_and_statistics(void) {
 
   give_back(kind, first, NULL);
   give_back(kind, second, NULL);
+  give_back(kind, resident, NULL);
   CHECK(cuCtxSynchronize());
   EVENTUALLY(stats().spilled_bytes, ==, 0);
 }
@@ -60,17 +66,24 @@ static void cap(void) {
   }
 }
 
-static void new_blocks_go_back_to_the_card(void) {
+static void the_old_block_goes(void) {
+  start();
+  CUdeviceptr old = fill_the_card(ORDERED), new = stamped(ORDERED, BLOCK, 2);
+  EXPECT_THAT(stats().spilled_bytes, >=, BLOCK - FEW_PAGES);
+  give_back(ORDERED, old, NULL);
+  EXPECT_THAT(stats().spilled_bytes, ==, 0);
+  expect_stamp(new, BLOCK, 2, NULL);
+}
+
+/* The driver serves the request, and pooled blocks make room for it. */
+static void forwarded(void) {
+  CUdeviceptr block;
   start();
   CUdeviceptr resident = fill_the_card(ORDERED);
-  CUdeviceptr kept = stamped(ORDERED, BLOCK, 2), dropped = stamped(ORDERED, BLOCK, 3);
-  give_back(ORDERED, dropped, NULL);
-  give_back(ORDERED, resident, NULL);
-  stamped(ORDERED, BLOCK, 4);
-  CHECK(cuCtxSynchronize());
-  EXPECT_THAT(stats().live_bytes, >=, BLOCK);
-  EVENTUALLY(stats().spilled_bytes, <=, BLOCK);
-  expect_stamp(kept, BLOCK, 2, NULL);
+  EXPECT(granted(given_kind(), &block, BLOCK, NULL));
+  EXPECT_THAT(stats().forwarded_bytes, ==, BLOCK);
+  expect_in_all(card_bytes - FEW_PAGES + BLOCK);
+  expect_stamp(resident, card_bytes - FEW_PAGES, 1, NULL);
 }
 
 static void freed_memory_is_used_first(void) {
@@ -83,10 +96,11 @@ static void freed_memory_is_used_first(void) {
 
 static void refused(void) {
   start();
-  fill_the_card(ORDERED);
+  CUdeviceptr block;
+  EXPECT(granted(given_kind(), &block, card_bytes - FEW_PAGES, NULL));
   EXPECT(!could_have(given_kind(), BLOCK));
   EXPECT_THAT(stats().spilled_bytes, ==, 0);
 }
 
-MAIN(SCENARIO(data_and_statistics), SCENARIO(cap), SCENARIO(new_blocks_go_back_to_the_card),
+MAIN(SCENARIO(data_and_statistics), SCENARIO(cap), SCENARIO(the_old_block_goes), SCENARIO(forwarded),
      SCENARIO(freed_memory_is_used_first), SCENARIO(refused))

@@ -36,8 +36,13 @@ def test_each_of_two_cards_has_a_pool(programs, limit_gib):
 @pytest.mark.parametrize("limit_gib", [12, 300])
 def test_blocks_still_spill(programs, limit_gib):
     outcome = play(Card(programs, str(GIB)), limit_gib, "spill", spill="512MiB")
-    (notice,) = outcome.passed().messages
+    notice, _summary = outcome.passed().messages
     assert "blocks spill to host memory" in notice
+
+
+@pytest.mark.parametrize("limit_gib", [12, 100_000])
+def test_stranded_memory_is_compacted_whether_or_not_addresses_are_scarce(programs, limit_gib):
+    play(Card(programs, str(GIB)), limit_gib, "compaction").passed_quietly()
 
 
 def test_free_pages_give_up_their_addresses_where_they_cannot_move(simulated):

@@ -1,4 +1,4 @@
-"""`--spill`: past the card or the limit, pooled blocks get host pages."""
+"""`--spill`: past the card or the limit, the coldest pooled pages go to the host."""
 
 import pytest
 
@@ -22,21 +22,26 @@ def play(request, card):
 
 def notices(outcome):
     said = [line for line in outcome.messages if line.startswith("ebbtide: ")]
-    return [line for line in said if "out of memory" not in line]
+    return [line for line in said if "out of memory" not in line and "program needed" not in line]
 
 
 @pytest.mark.parametrize("kind", ["ordered", "plain"])
 def test_spilled_blocks_keep_their_data_and_are_counted_and_announced_once(play, kind):
-    (notice,) = play("data_and_statistics", kind).messages
-    assert "host memory" in notice
+    notice, summary = play("data_and_statistics", kind).messages
+    assert "host memory" in notice and "program needed" in summary
 
 
 def test_no_more_than_the_size_given_spills(play):
     assert len(notices(play("cap", keep=FOR_EVER))) == 1
 
 
-def test_new_blocks_go_to_the_card_once_it_has_room(play):
-    play("new_blocks_go_back_to_the_card")
+def test_the_new_block_gets_the_card_and_the_old_one_the_host(play):
+    play("the_old_block_goes")
+
+
+@pytest.mark.parametrize("kind", ["plain", "page"])
+def test_pooled_blocks_make_room_for_what_the_driver_serves(play, kind):
+    play("forwarded", kind, pool="auto")
 
 
 def test_nothing_spills_while_freed_memory_would_do(play):

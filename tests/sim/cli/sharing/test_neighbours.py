@@ -51,6 +51,32 @@ def test_the_neighbours_come_before_host_memory(house):
 
 
 @pytest.mark.parametrize("kind", ["ordered", "plain"])
+def test_an_idle_neighbour_that_may_spill_makes_way_as_far_as_needed(house, kind):
+    holder = house.tenant(house.run(spill="4GiB")).holding(MOST, "ordered")
+    asker = house.tenant()
+    eventually(lambda: asker("take", MOST, kind))
+    left_mib = CARD_MIB - MOST - CONTEXT_MIB
+    assert left_mib - 200 <= holder("used_mib") <= left_mib
+    assert holder("drop") == 0, "its block is intact"
+
+
+def test_a_newcomer_gets_way_made_for_its_context(house):
+    house.tenant().holding(CARD_MIB - MOST - 2 * CONTEXT_MIB, "plain")
+    holder = house.tenant(house.run(spill="4GiB")).holding(MOST, "ordered")
+    eventually(lambda: house.newcomer()("enter", 0) == 0)
+    assert holder("used_mib") < MOST
+
+
+def test_no_way_is_made_where_it_could_not_be_enough(house):
+    holder = house.tenant(house.run(spill="512MiB")).holding(MOST, "ordered")
+    asker, room_mib = house.tenant(), CARD_MIB - MOST - 2 * CONTEXT_MIB
+    eventually(lambda: asker("take", room_mib + 16, "plain"))
+    before = holder("used_mib")
+    assert not asker("take", 1000, "plain")
+    assert holder("used_mib") == before
+
+
+@pytest.mark.parametrize("kind", ["ordered", "plain"])
 def test_a_request_that_could_never_fit_disturbs_no_one(house, kind):
     house.tenant().holding(1000, "ordered").holding(1000, "plain")
     holder, asker = house.tenant().caching(1000), house.tenant().caching(500)

@@ -101,7 +101,8 @@ def test_pool_and_spill_apply_after_another_call_has_hooked_the_driver(python, f
         ebbtide.install(pool="all", spill="256MiB", limit="128MiB")
         malloc(8 * MIB), malloc(200 * MIB)
         stats = ebbtide.stats()
-        assert (stats.forwarded_bytes, stats.spilled_bytes) == (8 * MIB, 200 * MIB), stats
+        assert stats.forwarded_bytes == 8 * MIB, stats
+        assert stats.spilled_bytes == 216 * MIB + stats.context_bytes - 128 * MIB, stats
     """)
     assert "too late" not in outcome.stderr
 

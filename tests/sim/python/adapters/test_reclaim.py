@@ -33,7 +33,8 @@ def test_only_a_request_that_fails_is_a_failure_and_it_is_one(python, tmp_path, 
         kept = make(900 * MIB)
         if {may_spill}:
             spilled = make(100 * MIB)
-            assert ebbtide.stats().spilled_bytes == 100 * MIB
+            stats = ebbtide.stats()
+            assert stats.spilled_bytes > 0 and stats.live_bytes + stats.spilled_bytes == 1000 * MIB
         # Numba asks a second time, and that is the same request however slow reclaim is.
         gc.callbacks.append(lambda *_: time.sleep({0 if may_spill else 0.55}))
         with raises(Refusal): make(500 * MIB)

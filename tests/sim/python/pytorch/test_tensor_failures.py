@@ -102,8 +102,11 @@ def test_the_native_cache_is_emptied_for_a_pooled_tensor(managed):
 def test_tensors_spill(torch):
     program = """
         kept = [empty(600 * MIB), empty(500 * MIB)]
-        assert ebbtide.stats().spilled_bytes == 500 * MIB
+        stats = ebbtide.stats()
+        assert stats.live_bytes + stats.spilled_bytes == 1100 * MIB
+        assert stats.shortfall_bytes <= stats.spilled_bytes <= stats.shortfall_bytes + 32 * MIB
+        assert stats.moved_out_bytes == stats.spilled_bytes > 0
         assert cuda.memory_allocated() == 1100 * MIB
-        assert "CUDA out of memory." in refusal(600 * MIB)
+        assert "CUDA out of memory." in refusal(1000 * MIB)
     """
     torch.under_run(program, spill="1GiB")
