@@ -47,6 +47,12 @@ constexpr bool is_word = std::is_integral_v<Argument> || std::is_enum_v<Argument
                          std::is_pointer_v<Argument> ||
                          (std::is_same_v<Argument, CUmemLocation> && sizeof(Argument) == 8);
 
+// Whether a hook that passes on so many words can forward the call.
+template <class... Arguments>
+constexpr bool fits_words(size_t words, CUresult (*)(Arguments...)) {
+  return sizeof...(Arguments) <= words && (is_word<Arguments> && ...);
+}
+
 // Whether a hook that passes on nine words can forward the call, whose only stream is the argument
 // at `position`. With -1 it has none.
 template <class... Arguments>

@@ -42,6 +42,9 @@ pub const CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS: c_uint = 1;
 
 pub const CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT: usize = 1;
 pub const CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT: usize = 2;
+pub const CU_GRAPH_NODE_TYPE_KERNEL: c_int = 0;
+pub const CU_GRAPH_NODE_TYPE_MEMCPY: c_int = 1;
+pub const CU_GRAPH_NODE_TYPE_MEMSET: c_int = 2;
 pub const CU_GRAPH_NODE_TYPE_GRAPH: c_int = 4;
 pub const CU_GRAPH_NODE_TYPE_CONDITIONAL: c_int = 13;
 pub const CU_GRAPH_CHILD_GRAPH_OWNERSHIP_MOVE: c_int = 1;
@@ -75,6 +78,7 @@ pub const CU_POINTER_ATTRIBUTE_CONTEXT: c_int = 1;
 pub const CU_POINTER_ATTRIBUTE_MEMORY_TYPE: c_int = 2;
 pub const CU_POINTER_ATTRIBUTE_DEVICE_POINTER: c_int = 3;
 pub const CU_POINTER_ATTRIBUTE_HOST_POINTER: c_int = 4;
+pub const CU_POINTER_ATTRIBUTE_P2P_TOKENS: c_int = 5;
 pub const CU_POINTER_ATTRIBUTE_SYNC_MEMOPS: c_int = 6;
 pub const CU_POINTER_ATTRIBUTE_IS_MANAGED: c_int = 8;
 pub const CU_POINTER_ATTRIBUTE_BUFFER_ID: c_int = 7;
@@ -83,6 +87,7 @@ pub const CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: c_int = 10;
 pub const CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: c_int = 11;
 pub const CU_POINTER_ATTRIBUTE_RANGE_SIZE: c_int = 12;
 pub const CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES: c_int = 14;
+pub const CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE: c_int = 15;
 pub const CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: c_int = 17;
 pub const CU_POINTER_ATTRIBUTE_MAPPING_SIZE: c_int = 18;
 pub const CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR: c_int = 19;
@@ -158,6 +163,17 @@ pub struct CUgraphNodeParams {
     pub type_: c_int,
     pub reserved0: [c_int; 3],
     pub reserved1: [u64; 3],
+}
+
+/// The leading fields of a kernel node, which all of its versions have. The first lacks `kern`, and so
+/// never has a null `func`.
+#[repr(C)]
+pub struct CUDA_KERNEL_NODE_PARAMS_v2 {
+    pub func: *mut c_void,
+    pub dimensions: [c_uint; 7],
+    pub kernelParams: *mut c_void,
+    pub extra: *mut c_void,
+    pub kern: *mut c_void,
 }
 
 #[repr(C)]

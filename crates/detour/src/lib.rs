@@ -21,7 +21,8 @@ use crate::x86_64::{JUMP_BYTES, Patch};
 pub struct Detour<'a> {
     /// The function.
     pub target: *mut c_void,
-    /// What its callers get instead.
+    /// What its callers get instead. It also gets the original in `r11`, so that one hook from
+    /// [`ebbtide_os::before_any_call`] can serve many targets.
     pub hook: *const c_void,
     /// Receives a function that behaves as the target did.
     pub original: &'a AtomicPtr<c_void>,

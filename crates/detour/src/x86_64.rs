@@ -9,13 +9,13 @@ pub const JUMP_BYTES: usize = 5;
 /// How far a slot may be from its target. What is left of 2 GiB allows for the distance from the
 /// target to its library's data.
 pub const REACH_BYTES: usize = 0x7000_0000;
-/// A relay takes 16 bytes. A trampoline takes at most 32: two widened branches, an instruction of
+/// A relay takes 32 bytes. A trampoline takes at most 32: two widened branches, an instruction of
 /// 15 bytes and the jump back.
-pub const SLOT_BYTES: usize = 48;
+pub const SLOT_BYTES: usize = 64;
 /// How much of a function is searched for branches into the overwritten bytes.
 pub const SCANNED_BYTES: usize = 4096;
 
-const RELAY_BYTES: usize = 16;
+const RELAY_BYTES: usize = 32;
 const FUNCTION_ALIGNMENT: u64 = 16;
 const BREAKPOINT: u8 = 0xcc;
 const OUT_OF_REACH: &str = "refers to an address that its trampoline cannot reach";
@@ -39,7 +39,9 @@ impl Patch {
         if branches_into_jump(decoder()) {
             return Err("branches back into its first bytes");
         }
-        let mut bytes = absolute_jump(hook as u64);
+        // `lea r11, [trampoline]`. No function gets an argument there, or has to preserve it.
+        let mut bytes = vec![0x4c, 0x8d, 0x1d, RELAY_BYTES as u8 - 7, 0, 0, 0];
+        bytes.extend(absolute_jump(hook as u64));
         bytes.resize(RELAY_BYTES, BREAKPOINT);
         let mut relocated = Vec::new();
         for instruction in &prologue {

@@ -1,5 +1,5 @@
 //! The pooled blocks that something outside the process can reach: those with an IPC handle, and
-//! those prepared for RDMA. If the program frees one that an importer has open, it stays live in
+//! those that may be registered for RDMA. If the program frees one that an importer has open, it stays live in
 //! its heap until the last lease on it ends.
 
 use std::collections::{BTreeMap, HashMap};
@@ -116,6 +116,11 @@ impl Exports {
         let state = self.state.lock();
         let last = state.entries.range(..page.end).next_back();
         last.is_some_and(|(address, entry)| address + entry.block.bytes > page.start)
+    }
+
+    /// Keeps a live block's pages where they are until it is freed. It may be about to be registered.
+    pub fn pin(&self, block: Block) {
+        self.change(|state| _ = state.entry(block));
     }
 
     pub(crate) fn set_sync_memops(&self, block: Block, on: bool) {

@@ -1,8 +1,9 @@
-//! The pooled blocks that each CUDA graph points into. They are noted while it is captured, and pass
+//! The pooled blocks that each CUDA graph points into. They are noted as it is captured or built, and pass
 //! to its clones, its parents and its executable graphs. Those of the frameworks stay mapped, even if
 //! they are freed, until the last of these is destroyed.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use foldhash::{HashMap, HashSet};
 
@@ -13,7 +14,7 @@ use crate::sync::Mutex;
 /// The driver's handle of a graph or of an executable graph.
 type Handle = usize;
 
-/// What the work that was added to one graph points into.
+/// What one node points into, or all the work that was captured into one graph.
 struct Inputs {
     cards: Arc<Cards>,
     id: GraphId,
@@ -23,8 +24,9 @@ struct Inputs {
 
 #[derive(Default)]
 struct Graph {
+    /// Those of the work that was captured into it.
     own: Option<Arc<Inputs>>,
-    /// Those of other graphs, by the node through which they came.
+    /// The others, by their node. A copy has its original's own under that graph's handle.
     included: HashMap<Handle, Vec<Arc<Inputs>>>,
 }
 
@@ -34,15 +36,16 @@ struct State {
     /// The graphs that a capture has made and not yet handed to the program. If the capture fails,
     /// the driver destroys them unseen.
     unfinished: HashSet<Handle>,
-    /// The graph that owns each body of a conditional node, and each child that was moved.
+    /// The graph that owns each node that was added by hand, each body of a conditional node, and
+    /// each child that was moved.
     owners: HashMap<Handle, Handle>,
-    last_id: GraphId,
 }
 
 /// Follows the program's graphs.
 pub struct Graphs {
     cards: Arc<Cards>,
     state: Mutex<State>,
+    next_id: AtomicU64,
 }
 
 impl Inputs {
@@ -88,20 +91,16 @@ impl Graphs {
         Self {
             cards,
             state: Mutex::default(),
+            next_id: AtomicU64::new(0),
         }
     }
 
-    fn own_inputs(&self, state: &mut State, graph: Handle) -> Arc<Inputs> {
-        let graph = state.graphs.entry(state.owner(graph)).or_default();
-        let own = graph.own.get_or_insert_with(|| {
-            state.last_id += 1;
-            Arc::new(Inputs {
-                cards: self.cards.clone(),
-                id: state.last_id,
-                blocks: Mutex::default(),
-            })
-        });
-        own.clone()
+    fn new_inputs(&self) -> Arc<Inputs> {
+        Arc::new(Inputs {
+            cards: self.cards.clone(),
+            id: self.next_id.fetch_add(1, Ordering::Relaxed),
+            blocks: Mutex::default(),
+        })
     }
 
     /// The program has an empty `graph` of its own.
@@ -114,12 +113,44 @@ impl Graphs {
     /// Work has been captured into `graph`. `words` shows its visitor whatever in that may be an address.
     pub fn capture(&self, graph: Handle, words: impl FnOnce(&mut dyn FnMut(u64))) {
         let mut state = self.state.lock();
-        if !state.graphs.contains_key(&state.owner(graph)) {
+        let graph = state.owner(graph);
+        if !state.graphs.contains_key(&graph) {
             state.unfinished.insert(graph);
         }
-        let inputs = self.own_inputs(&mut state, graph);
+        let own = &mut state.graphs.entry(graph).or_default().own;
+        let inputs = own.get_or_insert_with(|| self.new_inputs()).clone();
         drop(state);
         words(&mut |word| inputs.add(word));
+    }
+
+    /// A `node` has been added to `graph`.
+    pub fn add_node(&self, graph: Handle, node: Handle) {
+        let mut state = self.state.lock();
+        let graph = state.owner(graph);
+        state.owners.insert(node, graph);
+    }
+
+    /// Such a node has new parameters, in an executable graph or else in its own.
+    pub fn set_node(
+        &self,
+        executable: Option<Handle>,
+        node: Handle,
+        words: impl FnOnce(&mut dyn FnMut(u64)),
+    ) {
+        let inputs = self.new_inputs();
+        words(&mut |word| inputs.add(word));
+        let state = &mut *self.state.lock();
+        let graph = executable.or_else(|| state.owners.get(&node).copied());
+        if let Some(graph) = graph.and_then(|it| state.graphs.get_mut(&it)) {
+            graph.included.insert(node, vec![inputs]);
+        }
+    }
+
+    /// Shows `visit` the address of each block that a graph points into, perhaps several times.
+    pub fn each_block(&self, graph: Handle, mut visit: impl FnMut(u64)) {
+        for inputs in self.state.lock().inputs_of(graph) {
+            inputs.blocks.lock().iter().copied().for_each(&mut visit);
+        }
     }
 
     /// Counts a block among the inputs of each graph that a capture is making.
@@ -145,7 +176,9 @@ impl Graphs {
     /// `copy` now does what `graph` does, as its clone or its executable graph.
     pub fn copy(&self, graph: Handle, copy: Handle) {
         let mut state = self.state.lock();
-        let included = HashMap::from_iter([(copy, state.inputs_of(graph).cloned().collect())]);
+        let original = state.graphs.get(&state.owner(graph));
+        let mut included = original.map(|it| it.included.clone()).unwrap_or_default();
+        included.extend(original.and_then(|it| Some((graph, vec![it.own.clone()?]))));
         state.forget(copy);
         let own = None;
         state.graphs.insert(copy, Graph { own, included });

@@ -118,6 +118,45 @@ macro_rules! with_frame_record {
     };
 }
 
+/// Defines a hook for a detour of any signature. It calls `extern "C" fn handler(original)`, and then
+/// jumps to the original, which it got in `r11`, with the caller's arguments and stack.
+#[macro_export]
+macro_rules! before_any_call {
+    ($(#[$attribute:meta])* fn $name:ident => $handler:path) => {
+        $(#[$attribute])*
+        #[unsafe(naked)]
+        unsafe extern "C" fn $name() {
+            ::core::arch::naked_asm!(
+                ".cfi_startproc",
+                ".irp register, rdi, rsi, rdx, rcx, r8, r9, rax, r11",
+                "push \\register",
+                ".cfi_adjust_cfa_offset 8",
+                ".endr",
+                "sub rsp, 136",
+                ".cfi_adjust_cfa_offset 136",
+                ".irp index, 0, 1, 2, 3, 4, 5, 6, 7",
+                "movups [rsp + 16 * \\index], xmm\\index",
+                ".endr",
+                "mov rdi, r11",
+                "call {handler}",
+                ".irp index, 0, 1, 2, 3, 4, 5, 6, 7",
+                "movups xmm\\index, [rsp + 16 * \\index]",
+                ".endr",
+                "add rsp, 136",
+                ".cfi_adjust_cfa_offset -136",
+                ".irp register, r11, rax, r9, r8, rcx, rdx, rsi, rdi",
+                "pop \\register",
+                ".cfi_adjust_cfa_offset -8",
+                ".endr",
+                "jmp r11",
+                ".cfi_endproc",
+                handler = sym $handler,
+            )
+        }
+        const _: extern "C" fn(*mut ::core::ffi::c_void) = $handler;
+    };
+}
+
 /// Defines the unwinder's functions that Rust calls, so that `libgcc_s` is loaded only when a stack is
 /// unwound, as glibc does. Use it once in each shared library. The symbols are hidden, so that they
 /// replace nothing of the program's.

@@ -6,7 +6,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;
 use std::sync::OnceLock;
-use std::{mem, slice};
+use std::{iter, mem, slice};
 
 use libc::{Elf64_Ehdr, Elf64_Phdr, Elf64_Sym};
 
@@ -180,37 +180,46 @@ impl<'a> Image<'a> {
         CStr::from_bytes_until_nul(name).ok()
     }
 
-    /// The addresses of an exported function or variable. It needs a GNU hash table.
-    pub fn symbol(&self, name: &CStr) -> Option<Range<usize>> {
-        let (hashes, symbols) = (self.table(DT_GNU_HASH)?, self.table(DT_SYMTAB)?);
-        let names = self.table(DT_STRTAB)?;
-        let word = |index: usize| {
-            Some(u32::from_ne_bytes(*hashes.get(4 * index..)?.first_chunk()?) as usize)
+    /// A word of the GNU hash table.
+    fn hash_word(&self, index: usize) -> Option<usize> {
+        let bytes = self.table(DT_GNU_HASH)?.get(4 * index..)?;
+        Some(u32::from_ne_bytes(*bytes.first_chunk()?) as usize)
+    }
+
+    /// The names and addresses of the symbols that are defined here, in one bucket of that table.
+    fn bucket(&self, bucket: usize) -> Option<impl Iterator<Item = (&CStr, Range<usize>)>> {
+        let (symbols, names) = (self.table(DT_SYMTAB)?, self.table(DT_STRTAB)?);
+        let (first_hashed, buckets) = (self.hash_word(1)?, 4 + 2 * self.hash_word(2)?);
+        let links = buckets + self.hash_word(0)?;
+        let next = move |&index: &usize| {
+            (self.hash_word(links + index - first_hashed)? & 1 == 0).then_some(index + 1)
         };
-        let (bucket_count, first_hashed, buckets) = (word(0)?, word(1)?, 4 + 2 * word(2)?);
-        let hash = (name.to_bytes().iter())
-            .fold(5381u32, |h, &b| h.wrapping_mul(33).wrapping_add(b.into()));
-        let mut index = word(buckets + (hash as usize).checked_rem(bucket_count)?)?;
-        loop {
-            let link = word(buckets + bucket_count + index.checked_sub(first_hashed)?)?;
-            let bytes = symbols
-                .get(index * size_of::<Elf64_Sym>()..)?
-                .get(..size_of::<Elf64_Sym>())?;
+        let first = self
+            .hash_word(buckets + bucket)
+            .filter(|&it| it >= first_hashed.max(1));
+        Some(iter::successors(first, next).filter_map(move |index| {
+            let bytes =
+                (symbols.get(index * size_of::<Elf64_Sym>()..)?).get(..size_of::<Elf64_Sym>())?;
             // SAFETY: there are enough bytes, and any bytes make a symbol.
             let symbol = unsafe { bytes.as_ptr().cast::<Elf64_Sym>().read_unaligned() };
-            if symbol.st_shndx != 0
-                && names
-                    .get(symbol.st_name as usize..)?
-                    .starts_with(name.to_bytes_with_nul())
-            {
-                let start = self.bias.wrapping_add(symbol.st_value as usize);
-                return Some(start..start + symbol.st_size as usize);
-            }
-            if link & 1 == 1 {
-                return None;
-            }
-            index += 1;
-        }
+            let name = CStr::from_bytes_until_nul(names.get(symbol.st_name as usize..)?).ok()?;
+            let start = self.bias.wrapping_add(symbol.st_value as usize);
+            (symbol.st_shndx != 0).then(|| (name, start..start + symbol.st_size as usize))
+        }))
+    }
+
+    /// The addresses of an exported function or variable. It needs a GNU hash table.
+    pub fn symbol(&self, name: &CStr) -> Option<Range<usize>> {
+        let hash = (name.to_bytes().iter())
+            .fold(5381u32, |h, &b| h.wrapping_mul(33).wrapping_add(b.into()));
+        let mut bucket = self.bucket((hash as usize).checked_rem(self.hash_word(0)?)?)?;
+        bucket.find_map(|(found, addresses)| (found == name).then_some(addresses))
+    }
+
+    /// The names of all that it exports. It needs a GNU hash table too.
+    pub fn exported_names(&self) -> impl Iterator<Item = &CStr> {
+        let buckets = (0..self.hash_word(0).unwrap_or(0)).filter_map(|it| self.bucket(it));
+        buckets.flatten().map(|(name, _)| name)
     }
 }
 
@@ -225,6 +234,7 @@ mod tests {
         let libc = unsafe { Image::at(getpid) }.unwrap();
         assert_eq!(libc.soname(), Some(c"libc.so.6"));
         assert_eq!(libc.symbol(c"no_such_function"), None);
+        assert!(libc.exported_names().any(|name| name == c"getpid"));
         let found = Image::find(|image| {
             (image.soname()? == c"libc.so.6").then(|| image.symbol(c"getpid"))?
         });

@@ -2,16 +2,17 @@
 
 import functools
 import re
+from pathlib import Path
 
 import pytest
 
 from support import ROOT
+from support.hook_table import entries, gated, gated_only, hooks, submissions
 from support.processes import output_of, run
 from support.programs import SOURCES
 from support.toolkit import cuda_include
 
 SYS = (ROOT / "crates/cuda/src/sys.rs").read_text()
-HOOKS = (ROOT / "crates/preload/src/hooks/table.rs").read_text()
 
 C_TYPES = {
     "c_char": "char",
@@ -25,7 +26,7 @@ C_TYPES = {
     "u64": "uint64_t",
     "usize": "size_t",
 }
-LEADING = {"CUmemPoolProps", "CUlaunchConfig", "CUgraphNodeParams"}
+LEADING = {"CUmemPoolProps", "CUlaunchConfig", "CUgraphNodeParams", "CUDA_KERNEL_NODE_PARAMS_v2"}
 C_FIELDS = {"type_": "type", "dimensions": "gridDimX"} | {
     flag: f"allocFlags.{flag}"
     for flag in ("compressionType", "gpuDirectRDMACapable", "usage", "reserved")
@@ -34,15 +35,8 @@ C_FIELDS = {"type_": "type", "dimensions": "gridDimX"} | {
 AFTER_CUDA_13_0 = ("cuStreamBeginRecaptureToGraph", "cuStreamBeginCaptureToCig")
 AFTER_CUDA_13_0 += ("cuStreamEndCaptureToCig", "cuLaunchHostFunc_v2", "cuFabricCpyBatchAsync")
 AFTER_CUDA_13_0 += ("cuMemcpyWithAttributesAsync", "cuMemcpy3DWithAttributesAsync")
-# It takes a stream, but is older than per-thread streams.
-WITHOUT_A_VARIANT = {"cuLaunchGridAsync"}
-# These need no hook, in any version.
-QUEUE_NO_WORK = re.compile(
-    r"cuStream(Get(Attribute|CaptureInfo|Ctx|Device|DevResource|Flags|GreenCtx|Id|Priority)"
-    r"|CopyAttributes|IsCapturing|SetAttribute|UpdateCaptureDependencies)(_v\d)?(_ptsz)?"
-)
-# Nor do the versions from before CUDA 3.2, whose 32-bit addresses cannot name a pooled block.
-BEFORE_CUDA_3_2 = re.compile(r"cuMemcpy(2D|3D|AtoH|DtoD|DtoH|HtoA|HtoD)Async")
+AFTER_CUDA_13_0 += ("cuMulticastBindAddr_v2", "cuLogicalEndpointBindAddr", "cuMemGetLocationInfo")
+AFTER_CUDA_13_0 += ("cuGraphAddNode_v3", "cuGraphNodeSetParams_v2", "cuTensorMapSetAllocationClass")
 
 
 def c_type(rust):
@@ -62,11 +56,6 @@ def same_call(name, arguments):
     return f"same_call((CUresult (*)({', '.join(types)}))nullptr, {name})"
 
 
-def entries(source, opening):
-    """The lines of a macro's table, so that none can go unread."""
-    return re.findall(r"^ +(?!//)(\S.*)", source.split(f"\n{opening}\n")[1].split("\n}")[0], re.M)
-
-
 @functools.cache
 def declared():
     """The parameters of every call in cuda.h, by the name that the driver exports."""
@@ -76,24 +65,6 @@ def declared():
 
 def is_too_new(name):
     return name not in declared() and name.removesuffix("_ptsz") in AFTER_CUDA_13_0
-
-
-def hooks():
-    """The arguments of each name in `hooks!`."""
-    lines = entries(HOOKS, "hooks! { |call, default|")
-    rows = [re.match(r"(\w+)(?: / (\w+))?\((.*?)\) =>", line).groups() for line in lines]
-    return {name: arguments for *names, arguments in rows for name in names if name}
-
-
-def submissions():
-    """The stream's position for each name that `submissions!` hooks, or -1 if it takes none."""
-    positions = {}
-    for line in entries(HOOKS, "submissions! { |word|"):
-        at, names = re.fullmatch(r"(?:stream at (\d)|default stream), .* => (.*);", line).groups()
-        for name in names.split(", "):
-            suffixes = [""] if name in WITHOUT_A_VARIANT else ["", "_ptsz"] if at else ["_ptds"]
-            positions |= {name + suffix: int(at or -1) for suffix in suffixes}
-    return positions
 
 
 @pytest.fixture
@@ -130,16 +101,18 @@ def test_the_submissions(disagreements):
     assert claims and disagreements(claims) == []
 
 
-def test_every_call_that_can_queue_work_on_a_per_thread_stream_is_hooked():
-    with_a_stream = {
-        name
-        for name, parameters in declared().items()
-        if name.endswith(("_ptds", "_ptsz")) or re.search(r"\bCUstream +\w", parameters)
-    }
-    assert {"cuLaunchKernel", "cuMemsetD8_v2_ptds", "cuStreamGetId_ptsz"} <= with_a_stream
-    unhooked = with_a_stream - hooks().keys() - submissions().keys()
-    exempt = QUEUE_NO_WORK, BEFORE_CUDA_3_2
-    assert {name for name in unhooked if not any(it.fullmatch(name) for it in exempt)} == set()
+def test_the_calls_that_are_only_gated(disagreements):
+    known = {name: words for name, words in gated_only().items() if not is_too_new(name)}
+    claims = [(name, f"fits_words({words}, {name})") for name, words in known.items()]
+    assert claims and disagreements(claims) == []
+
+
+def test_every_call_is_gated_or_listed_as_harmless():
+    text = (Path(__file__).parent / "ungated_calls.txt").read_text()
+    listed = set(re.sub(r"#.*", "", text).split())
+    assert not listed & gated()
+    ungated = {re.sub(r"_pt(sz|ds)$", "", name) for name in declared().keys() - gated()}
+    assert "cuStreamSynchronize" in ungated and ungated - listed == set()
 
 
 def test_the_constants(disagreements):
@@ -176,9 +149,11 @@ def test_the_structures_that_are_read_as_words(disagreements):
     sizes["CUmemDecompressParams"] = sizes.pop("CU_MEM_DECOMPRESS_PARAMS")
     claims = [(name, f"sizeof({name}) == {size}") for name, size in sizes.items()]
     offsets = {"graph.graph": 0, "graph.ownership": 8}
+    offsets |= {"memcpy.copyParams": 16, "memset.dst": 0, "kernel.extra": 48, "kernel.kern": 56}
     offsets |= {"conditional.size": 12, "conditional.phGraph_out": 16}
     at = "offsetof(CUgraphNodeParams, {})".format
     claims += [(it, f"{at(it)} == {at('reserved1')} + {n}") for it, n in offsets.items()]
+    claims += [("dst", "offsetof(CUDA_MEMSET_NODE_PARAMS, dst) == 0")]
     assert disagreements(claims) == []
 
 

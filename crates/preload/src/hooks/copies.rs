@@ -6,8 +6,7 @@ use ebbtide_cuda::sys::{self, CUDA_MEMCPY2D, CUDA_MEMCPY3D, CUresult};
 use ebbtide_cuda::{Context, Stream};
 use ebbtide_manager::Engine;
 
-use super::operands::Operands;
-use super::{Call, code, forward, launch_fast_path};
+use super::{Call, LAUNCH_GATE, code, forward, launch_fast_path};
 
 /// Whether a copy on `stream` can go straight to the driver.
 #[inline(always)]
@@ -48,10 +47,10 @@ pub unsafe fn linear(
     stream: Stream,
 ) -> CUresult {
     let Some([target, source]) = peers(&call.state.engine, [to, from], stream) else {
-        // SAFETY: the caller's promise.
-        return unsafe { forward::submit(call, stream, Operands::Two(to, from)) };
+        return forward::submit(call, stream);
     };
     let (driver, target, source) = (call.state.engine.driver(), target.as_raw(), source.as_raw());
+    let _pass = LAUNCH_GATE.pass();
     // SAFETY: the caller's promise, and the contexts are alive.
     code(unsafe { driver.cuMemcpyPeerAsync(to, target, from, source, bytes, stream.as_raw()) })
 }
@@ -83,19 +82,16 @@ pub unsafe fn shaped(
     copy: Option<CUDA_MEMCPY3D>,
     stream: Stream,
 ) -> CUresult {
-    let operands = copy.map_or(Operands::Nothing, |it| {
-        Operands::Two(it.dstDevice, it.srcDevice)
-    });
     let by_address = |kind| [sys::CU_MEMORYTYPE_DEVICE, sys::CU_MEMORYTYPE_UNIFIED].contains(&kind);
     let copy = copy.filter(|it| by_address(it.dstMemoryType) && by_address(it.srcMemoryType));
     let peers = copy.and_then(|it| peers(&call.state.engine, [it.dstDevice, it.srcDevice], stream));
     let (Some(mut copy), Some([target, source])) = (copy, peers) else {
-        // SAFETY: the operands are plain addresses.
-        return unsafe { forward::submit(call, stream, operands) };
+        return forward::submit(call, stream);
     };
     // A peer copy's parameters are the same, with the contexts in the reserved fields.
     (copy.reserved0, copy.reserved1) = (source.as_raw(), target.as_raw());
     let driver = call.state.engine.driver();
+    let _pass = LAUNCH_GATE.pass();
     // SAFETY: the caller's promise, and the contexts are alive.
     code(unsafe { driver.cuMemcpy3DPeerAsync((&raw const copy).cast(), stream.as_raw()) })
 }

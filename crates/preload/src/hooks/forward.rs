@@ -9,7 +9,6 @@ use ebbtide_manager::{Card, Shortage};
 use ebbtide_os::process;
 use ebbtide_sites::SiteId;
 
-use super::operands::Operands;
 use super::{Call, graphs};
 use crate::frameworks::torch::{self, Growth};
 use crate::frameworks::{AnyThread, python};
@@ -45,21 +44,14 @@ pub fn is_ordinary(stream: Stream) -> bool {
 }
 
 /// Forwards a call that queues work.
-///
-/// # Safety
-/// `operands` must be those of the call.
-pub unsafe fn submit(
-    call: &Call<impl Fn() -> CUresult>,
-    stream: Stream,
-    operands: Operands,
-) -> CUresult {
+pub fn submit(call: &Call<impl Fn() -> CUresult>, stream: Stream) -> CUresult {
     if load::is_catching_up() {
         let _ = call.state.engine.contexts().is_captured(stream);
     }
     let result = with_retry(call);
     if result == sys::CUDA_SUCCESS {
-        // SAFETY: the caller's promise.
-        unsafe { graphs::note_work(&call.state.engine, stream, operands) };
+        // SAFETY: the driver has just accepted them.
+        unsafe { graphs::note_work(&call.state.engine, stream, call.operands) };
     }
     result
 }

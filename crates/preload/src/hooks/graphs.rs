@@ -56,9 +56,10 @@ pub unsafe fn note_work(engine: &Engine, stream: Stream, operands: Operands) {
         && !matches!(operands, Operands::Nothing)
         && let Some(graph) = driver.captured_graph(stream)
     {
-        let _relaxed = driver.relax();
         // SAFETY: the caller's promise.
-        (engine.graphs()).capture(graph, |visit| unsafe { operands.each(driver, visit) });
+        (engine.graphs()).capture(graph, |mut visit| unsafe {
+            operands.each(driver, &mut visit)
+        });
     }
 }
 
@@ -80,6 +81,41 @@ pub unsafe fn copy(call: &Call<impl Fn() -> CUresult>, graph: Ptr, out: *mut Ptr
     after(call, |it| it.copy(graph as usize, unsafe { *out } as usize))
 }
 
+/// `operands` is called once the driver has accepted them.
+pub unsafe fn add_work(
+    call: &Call<impl Fn() -> CUresult>,
+    out: *mut Ptr,
+    graph: Ptr,
+    operands: impl FnOnce() -> Operands,
+) -> CUresult {
+    // SAFETY: the caller's promise, and the driver has just written the node's handle.
+    after(call, |graphs| unsafe {
+        let (node, driver) = (*out as usize, call.state.engine.driver());
+        graphs.add_node(graph as usize, node);
+        graphs.set_node(None, node, |mut visit| operands().each(driver, &mut visit));
+    })
+}
+
+/// XLA changes hundreds of nodes at each step, so they are read only in a process that may spill.
+pub unsafe fn set_work(
+    call: &Call<impl Fn() -> CUresult>,
+    executable: Option<Ptr>,
+    node: Ptr,
+    operands: impl FnOnce() -> Operands,
+) -> CUresult {
+    let engine = &call.state.engine;
+    let may_spill = |card| engine.reclaimer().spill().allowed_bytes(card).is_some();
+    after(call, |graphs| {
+        if engine.cards().iter().next().is_some_and(may_spill) {
+            // SAFETY: the caller's promise.
+            let words = |mut visit: &mut dyn FnMut(u64)| unsafe {
+                operands().each(engine.driver(), &mut visit)
+            };
+            graphs.set_node(executable.map(|it| it as usize), node as usize, words);
+        }
+    })
+}
+
 pub unsafe fn add_node(
     call: &Call<impl Fn() -> CUresult>,
     out: *mut Ptr,
@@ -87,7 +123,9 @@ pub unsafe fn add_node(
     node: *const CUgraphNodeParams,
 ) -> CUresult {
     // SAFETY: the driver has just accepted the node, and written its handle and those of its bodies.
-    after(call, |graphs| unsafe {
+    let as_work = || unsafe { add_work(call, out, graph, || Operands::of_node(node)) };
+    // SAFETY: the same.
+    after(&call.with(as_work), |graphs| unsafe {
         let (graph, [first, second, third]) = (graph as usize, (*node).reserved1);
         match (*node).type_ {
             // The words are a `CUDA_CHILD_GRAPH_NODE_PARAMS`.

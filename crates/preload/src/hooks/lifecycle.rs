@@ -10,7 +10,7 @@ use ebbtide_manager::{Cause, Lifecycle};
 use ebbtide_os::process;
 use parking_lot::{Mutex, RwLock};
 
-use super::{Call, code, forward, graphs, launch_fast_path, overhead};
+use super::{Call, code, forward, graphs, launch_fast_path, operands, overhead};
 use crate::frameworks::{python, torch};
 use crate::report::control;
 use crate::state::State;
@@ -207,6 +207,7 @@ fn ending(
             || end() && has_ended(),
             || {
                 launch_fast_path::clear();
+                operands::forget_kernels();
                 call.state.pinned.end_context(context);
                 call.state.blocks.end_context(&call.state.engine, context)
             },

@@ -12,9 +12,11 @@ mod operands;
 mod overhead;
 mod pages;
 mod pinned;
+mod pins;
 mod pools;
 mod queries;
 mod table;
+mod unknown;
 
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_void};
@@ -24,13 +26,14 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use ebbtide_cuda::Stream;
 use ebbtide_cuda::sys::{self, CUresult, CUstream};
-use ebbtide_detour::{Detour, Threads};
+use ebbtide_detour::{Detour, Error, Threads};
 use ebbtide_manager::{Card, LaunchGate};
 use ebbtide_os::process;
 
 pub use self::checkpoint::features;
 pub use self::graphs::watch_captures;
 pub use self::lifecycle::{ContextHandles, find_context, find_contexts};
+use self::operands::Operands;
 pub use self::pools::DefaultPools;
 use crate::state::{self, State};
 
@@ -40,6 +43,15 @@ struct Hook {
     ours: fn() -> *const c_void,
     /// Leads to the driver's own code, once the hook is installed.
     original: &'static AtomicPtr<c_void>,
+    /// Whether all is right without it, as long as no live page moves.
+    is_only_for_moves: bool,
+}
+
+impl Hook {
+    /// Without the NUL at its end.
+    fn name(&self) -> &'static str {
+        self.name.trim_end_matches('\0')
+    }
 }
 
 /// Not in the state, so that a hook finds it without reading a pointer.
@@ -49,22 +61,37 @@ pub static LAUNCH_GATE: LaunchGate = LaunchGate::new();
 static INSTALLED: OnceLock<BTreeMap<usize, &'static Hook>> = OnceLock::new();
 
 /// Hooks each function of the table that this driver has.
-pub fn install(driver: *mut c_void, threads: Threads) -> Result<(), ebbtide_detour::Error> {
+pub fn install(driver: *mut c_void, threads: Threads) -> Result<(), Error> {
     // SAFETY: the handle is open, and the name ends in a NUL.
     let find = |hook: &Hook| unsafe { libc::dlsym(driver, hook.name.as_ptr().cast()) } as usize;
-    let hooks = table::HOOKS.iter().chain(table::SUBMISSIONS).rev();
+    let known = table::HOOKS
+        .iter()
+        .chain(table::SUBMISSIONS)
+        .chain(table::GATED);
+    let names: Vec<_> = known.clone().map(Hook::name).collect();
+    let inside = known.clone().map(find).find(|&it| it != 0);
+    // SAFETY: the driver stays loaded.
+    let unknown = inside.map(|address| unsafe { unknown::hooks(address, &names) });
+    let hooks = known.chain(unknown.into_iter().flatten()).rev();
     let found: BTreeMap<_, _> = (hooks.map(|it| (find(it), it)).filter(|it| it.0 != 0)).collect();
+    let found = INSTALLED.get_or_init(|| found);
     let detour = |(&target, hook): (&usize, &&'static Hook)| Detour {
         target: target as *mut c_void,
         hook: (hook.ours)(),
         original: hook.original,
     };
-    let detours: Vec<_> = INSTALLED.get_or_init(|| found).iter().map(detour).collect();
-    // SAFETY: each hook has its target's signature, which `test_cuda_header.py` checks.
-    unsafe {
-        // What we failed to find is not the program's business.
-        libc::dlerror();
-        ebbtide_detour::install(&detours, threads)
+    let mut detours: Vec<_> = found.iter().map(detour).collect();
+    // SAFETY: it takes no argument. What we failed to find is not the program's business.
+    unsafe { libc::dlerror() };
+    loop {
+        // SAFETY: each hook has its target's signature, which `test_cuda_header.py` checks.
+        match unsafe { ebbtide_detour::install(&detours, threads) } {
+            Err(Error::Target { target, .. }) if found[&target].is_only_for_moves => {
+                LAUNCH_GATE.stop_moves();
+                detours.retain(|detour| detour.target as usize != target);
+            }
+            outcome => return outcome,
+        }
     }
 }
 
@@ -91,22 +118,31 @@ pub fn adopt_card(state: &'static State, card: &Card) {
 pub struct Call<F> {
     pub state: &'static State,
     default_stream: Stream,
+    operands: Operands,
     real: F,
 }
 
 impl<F: Fn() -> CUresult> Call<F> {
+    /// For a call that queues no work.
     #[inline]
     pub fn new(state: &'static State, default_stream: Stream, real: F) -> Self {
+        let operands = Operands::Nothing;
         Self {
             state,
             default_stream,
+            operands,
             real,
         }
     }
 
     /// The same call, with `real` in the driver's place.
     fn with<G: Fn() -> CUresult>(&self, real: G) -> Call<G> {
-        Call::new(self.state, self.default_stream, real)
+        Call {
+            state: self.state,
+            default_stream: self.default_stream,
+            operands: self.operands,
+            real,
+        }
     }
 
     /// Makes the call on the driver, with the program's arguments.
@@ -130,15 +166,23 @@ impl<F: Fn() -> CUresult> Call<F> {
     }
 }
 
+/// # Safety
+/// `operands` must be those of the call that `real` makes.
 #[inline]
-fn enter<F: Fn() -> CUresult>(
+unsafe fn enter<F: Fn() -> CUresult>(
     default_stream: Stream,
+    operands: Operands,
     real: F,
     handler: impl FnOnce(Call<F>) -> CUresult,
 ) -> CUresult {
     let guarded = || match state::built().or_else(|| out_of_line(|| state::get().ok())) {
         Some(state) if !process::is_fork() && state.engine.contexts().are_hooked() => {
-            handler(Call::new(state, default_stream, real))
+            handler(Call {
+                state,
+                default_stream,
+                operands,
+                real,
+            })
         }
         _ => out_of_line(real),
     };

@@ -1,9 +1,13 @@
 //! Finds the addresses in a call that queues work. Any aligned word of a kernel's parameter or of a
 //! structure may be one, so a visitor must expect some that are not.
 
+use std::collections::HashMap;
 use std::ffi::c_void;
 
-use ebbtide_cuda::{Driver, sys};
+use ebbtide_cuda::Driver;
+use ebbtide_cuda::sys::{self, CUDA_KERNEL_NODE_PARAMS_v2, CUDA_MEMCPY3D, CUgraphNodeParams};
+use foldhash::fast::FixedState;
+use parking_lot::RwLock;
 
 /// The sizes of the driver's structures that are only ever searched.
 pub const CUDA_MEMCPY3D_PEER_BYTES: usize = 200;
@@ -12,6 +16,15 @@ pub const CU_STREAM_BATCH_MEM_OP_PARAMS_BYTES: usize = 48;
 pub const CU_MEM_DECOMPRESS_PARAMS_BYTES: usize = 64;
 
 type Ptr = *mut c_void;
+
+/// The sizes of each kernel's parameters, by its handle.
+static KERNELS: RwLock<HashMap<usize, Box<[usize]>, FixedState>> =
+    RwLock::new(HashMap::with_hasher(FixedState::with_seed(0)));
+
+/// Call before a kernel's handle can become another's.
+pub fn forget_kernels() {
+    KERNELS.write().clear();
+}
 
 /// Where a call has its addresses.
 #[derive(Clone, Copy)]
@@ -32,19 +45,62 @@ pub enum Operands {
 }
 
 impl Operands {
+    /// In one structure.
+    pub fn within<T>(structure: *const T) -> Self {
+        Self::Structures(structure as Ptr, 1, size_of::<T>())
+    }
+
+    /// # Safety
+    /// `node` must be the parameters of a kernel node, in any version.
+    pub unsafe fn of_kernel_node(node: *const CUDA_KERNEL_NODE_PARAMS_v2) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let function = (*node).func;
+            Self::Kernel {
+                function: if function.is_null() {
+                    (*node).kern
+                } else {
+                    function
+                },
+                arguments: (*node).kernelParams,
+                extra: (*node).extra,
+            }
+        }
+    }
+
+    /// # Safety
+    /// `node` must be the parameters of a node of any type.
+    pub unsafe fn of_node(node: *const CUgraphNodeParams) -> Self {
+        // SAFETY: the caller's promise. A copy follows two words of flags and its context.
+        unsafe {
+            let words = (&raw const (*node).reserved1).cast::<u64>();
+            match (*node).type_ {
+                sys::CU_GRAPH_NODE_TYPE_KERNEL => Self::of_kernel_node(words.cast()),
+                sys::CU_GRAPH_NODE_TYPE_MEMCPY => {
+                    Self::within(words.add(2).cast::<CUDA_MEMCPY3D>())
+                }
+                sys::CU_GRAPH_NODE_TYPE_MEMSET => Self::One(*words),
+                _ => Self::Nothing,
+            }
+        }
+    }
+
     /// # Safety
     /// The pointers must be null, or as valid as the driver needs them to be.
-    pub unsafe fn each(self, driver: &Driver, visit: &mut dyn FnMut(u64)) {
+    pub unsafe fn each(self, driver: &Driver, visit: &mut impl FnMut(u64)) {
         // SAFETY: the caller's promise. The driver has the sizes of a kernel's parameters.
         unsafe {
             match self {
                 Self::Nothing => {}
                 Self::One(address) => visit(address),
                 Self::Two(first, second) => [first, second].into_iter().for_each(visit),
-                Self::Structures(first, count, bytes) => each_word(first, count * bytes, visit),
+                Self::Structures(first, count, bytes) => {
+                    each_word(first, count.saturating_mul(bytes), visit)
+                }
                 Self::Lists(first, second, count) => {
-                    each_word(first, count * size_of::<u64>(), visit);
-                    each_word(second, count * size_of::<u64>(), visit);
+                    let bytes = count.saturating_mul(size_of::<u64>());
+                    each_word(first, bytes, visit);
+                    each_word(second, bytes, visit);
                 }
                 Self::Kernel {
                     arguments, extra, ..
@@ -56,19 +112,35 @@ impl Operands {
                     function,
                     arguments,
                     ..
-                } => {
-                    for (index, bytes) in driver.parameter_bytes(function).enumerate() {
+                } => with_parameters(driver, function, |sizes| {
+                    for (index, &bytes) in sizes.iter().enumerate() {
                         each_word(*arguments.cast::<Ptr>().add(index), bytes, visit);
                     }
-                }
+                }),
             }
         }
     }
 }
 
 /// # Safety
+/// `function` must be a kernel's handle.
+unsafe fn with_parameters(driver: &Driver, function: Ptr, read: impl FnOnce(&[usize])) {
+    if let Some(sizes) = KERNELS.read().get(&(function as usize)) {
+        return read(sizes);
+    }
+    let _relaxed = driver.relax();
+    // SAFETY: the caller's promise.
+    let sizes: Box<[_]> = unsafe { driver.parameter_bytes(function) }.collect();
+    read(&sizes);
+    // The driver may have failed to load the kernel, for now.
+    if !sizes.is_empty() {
+        KERNELS.write().insert(function as usize, sizes);
+    }
+}
+
+/// # Safety
 /// `first` must be null, or point to that many bytes.
-unsafe fn each_word(first: Ptr, bytes: usize, visit: &mut dyn FnMut(u64)) {
+unsafe fn each_word(first: Ptr, bytes: usize, visit: &mut impl FnMut(u64)) {
     if !first.is_null() {
         for index in 0..bytes / size_of::<u64>() {
             // SAFETY: the caller's promise. The read is volatile because padding may be uninitialised.

@@ -13,8 +13,7 @@ use ebbtide_os::process;
 use foldhash::quality::FixedState;
 use parking_lot::Mutex;
 
-use super::operands::Operands;
-use super::{Call, forward, launch_fast_path};
+use super::{Call, forward, launch_fast_path, operands};
 
 /// Far above the kernels of a large program. Once they are used up, the rest is unexplained.
 const SLOTS: usize = 1 << 16;
@@ -58,6 +57,7 @@ pub fn unload(call: &Call<impl Fn() -> CUresult>) -> CUresult {
         EPOCH.fetch_add(1, Ordering::Relaxed);
         launch_fast_path::clear();
     }
+    operands::forget_kernels();
     measure_only(call, Cause::Modules)
 }
 
@@ -75,19 +75,13 @@ pub fn search(call: &Call<impl Fn() -> CUresult>, subject: impl Hash) -> CUresul
 }
 
 /// Measures the first launch of a kernel or a graph.
-///
-/// # Safety
-/// `operands` must be those of the call.
-pub unsafe fn launch(
+pub fn launch(
     call: &Call<impl Fn() -> CUresult>,
     cause: Cause,
     handle: *mut c_void,
     stream: Stream,
-    operands: Operands,
 ) -> CUresult {
-    // SAFETY: the caller's promise.
-    let submit = || unsafe { forward::submit(call, stream, operands) };
-    by_handle(call, cause, handle, &submit)
+    by_handle(call, cause, handle, &|| forward::submit(call, stream))
 }
 
 fn by_handle(

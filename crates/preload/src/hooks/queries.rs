@@ -6,8 +6,8 @@ use std::ffi::{c_int, c_uint, c_void};
 use ebbtide_cuda::sys::{self, CUdeviceptr, CUresult};
 use ebbtide_manager::{Block, Error, Imported, Ordering};
 
-use super::Call;
 use super::alloc::refusal;
+use super::{Call, pins};
 use crate::state::State;
 
 /// What is at an address whose page we have mapped.
@@ -37,6 +37,14 @@ impl Found {
         match found {
             Err(Error::NotLive(_)) => Some(Self::Nothing),
             found => found.ok(),
+        }
+    }
+
+    fn card(self) -> Option<usize> {
+        match self {
+            Self::Pooled(block) => Some(block.card),
+            Self::Imported(block) => Some(block.card),
+            Self::Nothing => None,
         }
     }
 
@@ -109,6 +117,11 @@ pub unsafe fn address_range(
     let Some(range) = found.range() else {
         return sys::CUDA_ERROR_NOT_FOUND;
     };
+    if let Found::Pooled(block) = found
+        && pins::is_nccl_calling()
+    {
+        call.state.engine.cards().exports().pin(block);
+    }
     let result = call.forward();
     if result == sys::CUDA_SUCCESS {
         for (output, answer) in [(base, range.0), (bytes.cast(), range.1)] {
@@ -139,6 +152,41 @@ fn answer(state: &State, attribute: c_int, address: u64) -> Option<Answer> {
     is_about_the_block(attribute).then(|| Found::at(state, address)?.answer(state, attribute))?
 }
 
+/// The driver calls a page host memory while it is there, but a program must not see it move.
+///
+/// # Safety
+/// The driver must have just written the attribute's value.
+#[inline]
+unsafe fn hide_the_host(state: &State, attribute: c_int, value: *mut c_void, address: u64) {
+    let card = || Found::at(state, address)?.card();
+    let number = value.cast::<c_uint>();
+    // SAFETY: the caller's promise. Each attribute has the width that it is read with.
+    unsafe {
+        // A page on its card has the right answers, and costs no look-up.
+        match attribute {
+            sys::CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+                if number.read_unaligned() == sys::CU_MEMORYTYPE_HOST =>
+            {
+                card().inspect(|_| number.write_unaligned(sys::CU_MEMORYTYPE_DEVICE));
+            }
+            sys::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL => {
+                let home = state
+                    .engine
+                    .cards()
+                    .at(address)
+                    .map(|it| it.device().index());
+                if home != Some(number.read_unaligned() as usize) {
+                    card().inspect(|&card| number.write_unaligned(card as c_uint));
+                }
+            }
+            sys::CU_POINTER_ATTRIBUTE_HOST_POINTER if value.cast::<u64>().read_unaligned() != 0 => {
+                card().inspect(|_| value.cast::<u64>().write_unaligned(0));
+            }
+            _ => {}
+        }
+    }
+}
+
 /// The call for one attribute refuses an address that is not allocated.
 pub unsafe fn attribute(
     call: &Call<impl Fn() -> CUresult>,
@@ -147,6 +195,10 @@ pub unsafe fn attribute(
     address: CUdeviceptr,
 ) -> CUresult {
     if answer(call.state, attribute, address) == Some(Answer::Word(0)) {
+        return sys::CUDA_ERROR_INVALID_VALUE;
+    }
+    let is_ours = || Found::at(call.state, address).is_some();
+    if attribute == sys::CU_POINTER_ATTRIBUTE_HOST_POINTER && is_ours() {
         return sys::CUDA_ERROR_INVALID_VALUE;
     }
     // SAFETY: the caller's promise.
@@ -160,7 +212,12 @@ pub unsafe fn attributes(
     values: *const *mut c_void,
     address: CUdeviceptr,
 ) -> CUresult {
-    let result = call.forward();
+    // SAFETY: the caller's promise.
+    let registers = |index| pins::is_for_registration(unsafe { *attributes.add(index) });
+    let result = match !attributes.is_null() && (0..count as usize).any(registers) {
+        true => pins::range(call, address, 1),
+        false => call.forward(),
+    };
     if result != sys::CUDA_SUCCESS {
         return result;
     }
@@ -171,7 +228,8 @@ pub unsafe fn attributes(
             match answer(call.state, attribute, address).filter(|_| !value.is_null()) {
                 Some(Answer::Word(word)) => value.cast::<u64>().write_unaligned(word),
                 Some(Answer::Flag(flag)) => value.cast::<u8>().write(flag.into()),
-                None => {}
+                None if value.is_null() => {}
+                None => hide_the_host(call.state, attribute, value, address),
             }
         }
     }

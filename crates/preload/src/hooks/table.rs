@@ -1,6 +1,9 @@
 //! Every driver call that we hook. A name after a slash is the variant in which a null stream means
 //! the calling thread's own. Where the condition after `unless` holds, the handler is needed only if
 //! the driver is out of memory.
+//!
+//! A `gated` call holds a pass of the launch gate while it is in the driver, and at no other time. Its
+//! mark says where its addresses are.
 
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::ptr::null_mut;
@@ -14,14 +17,14 @@ use ebbtide_cuda::sys::{
 };
 use ebbtide_manager::Cause;
 
-use super::operands::Operands::{Kernel, Lists, Nothing, One, Structures, Two};
+use super::operands::Operands::{self, Kernel, Lists, Nothing, One, Structures, Two};
 use super::operands::{
     CU_MEM_DECOMPRESS_PARAMS_BYTES, CU_STREAM_BATCH_MEM_OP_PARAMS_BYTES,
     CUDA_MEMCPY3D_BATCH_OP_BYTES, CUDA_MEMCPY3D_PEER_BYTES,
 };
 use super::{
-    Hook, alloc, checkpoint, copies, enter, forward, graphs, ipc, launch_fast_path, lifecycle,
-    out_of_line, overhead, pages, pinned, pools, queries,
+    Hook, LAUNCH_GATE, alloc, checkpoint, copies, enter, forward, graphs, ipc, launch_fast_path,
+    lifecycle, out_of_line, overhead, pages, pinned, pins, pools, queries,
 };
 use crate::frameworks::python;
 
@@ -29,7 +32,7 @@ use crate::frameworks::python;
 type Ptr = *mut c_void;
 
 macro_rules! hook {
-    ($name:expr, $default_stream:expr, ($($arg:ident: $type:ty),*), $call:ident $default:ident [$($fast:expr)?] $handler:expr) => {{
+    ($name:expr, $default_stream:expr, ($($arg:ident: $type:ty),*), $call:ident $default:ident [$($operands:expr)?] [$($fast:expr)?] $handler:expr, $is_only_for_moves:expr) => {{
         static ORIGINAL: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
         unsafe extern "C" fn ours($($arg: $type),*) -> CUresult {
             let $default = $default_stream;
@@ -38,10 +41,13 @@ macro_rules! hook {
             #[allow(unused_unsafe)]
             unsafe {
                 type Original = unsafe extern "C" fn($($type),*) -> CUresult;
+                const IS_GATED: bool = !stringify!($($operands)?).is_empty();
+                let operands = move || [$($operands,)? Nothing][0];
                 let real = move || {
+                    let _pass = IS_GATED.then(|| LAUNCH_GATE.pass());
                     std::mem::transmute::<Ptr, Original>(ORIGINAL.load(Ordering::Relaxed))($($arg),*)
                 };
-                let handled = move || enter($default, &real, |$call| $handler);
+                let handled = move || enter($default, operands(), &real, |$call| $handler);
                 $(let handled = move || match $fast.then(real) {
                     None | Some(sys::CUDA_ERROR_OUT_OF_MEMORY) => out_of_line(handled),
                     Some(result) => result,
@@ -49,42 +55,59 @@ macro_rules! hook {
                 handled()
             }
         }
-        Hook { name: concat!($name, "\0"), ours: || ours as *const c_void, original: &ORIGINAL }
+        Hook { name: concat!($name, "\0"), ours: || ours as *const c_void, original: &ORIGINAL, is_only_for_moves: $is_only_for_moves }
     }};
 }
 
 macro_rules! hooks {
-    (|$call:ident, $default:ident| $($name:ident $(/ $per_thread:ident)? ($($args:tt)*) => $handler:expr $(, unless $fast:expr)?;)*) => {
-        hooks!(@each $($name [$($per_thread)?] ($($args)*) $call $default [$($fast)?] $handler;)*);
+    (|$call:ident, $default:ident| $($(#[gated($operands:expr)])? $name:ident $(/ $per_thread:ident)? ($($args:tt)*) => $handler:expr $(, unless $fast:expr)?;)*) => {
+        hooks!(@each $($name [$($per_thread)?] ($($args)*) $call $default [$($operands)?] [$($fast)?] $handler;)*);
     };
-    (@each $($name:ident [$($per_thread:ident)?] $args:tt $call:ident $default:ident $fast:tt $handler:expr;)*) => {
+    (@each $($name:ident [$($per_thread:ident)?] $args:tt $call:ident $default:ident $operands:tt $fast:tt $handler:expr;)*) => {
         pub(super) static HOOKS: &[Hook] = &[$(
-            hook!(stringify!($name), Stream::LEGACY, $args, $call $default $fast $handler),
-            $(hook!(stringify!($per_thread), Stream::PER_THREAD, $args, $call $default $fast $handler),)?
+            hook!(stringify!($name), Stream::LEGACY, $args, $call $default $operands $fast $handler, false),
+            $(hook!(stringify!($per_thread), Stream::PER_THREAD, $args, $call $default $operands $fast $handler, false),)?
         )*];
     };
 }
 
-/// The other calls that queue work, of which only the stream and the operands matter. Each takes at
-/// most nine arguments, all integers or pointers, so one hook that passes on nine words serves them all.
-/// Those on the default stream are hooked only in their per-thread variant.
+/// The other calls that queue work, of which only the stream and the operands matter. All are gated.
+/// Each takes at most nine arguments, all integers or pointers, so one hook that passes on nine words
+/// serves them all.
 macro_rules! submissions {
     (|$word:ident| $(stream at $index:literal, $operands:expr => $($name:ident),+;)+ $(default stream, $implied:expr => $($implicit:ident),+;)+) => {
         pub(super) static SUBMISSIONS: &[Hook] = &[
             $($(
-                submissions!(@hook stringify!($name), Stream::LEGACY, $index, $word $operands),
-                submissions!(@hook concat!(stringify!($name), "_ptsz"), Stream::PER_THREAD, $index, $word $operands),
+                submissions!(@hook stringify!($name), Stream::LEGACY, $index, $word $operands, false),
+                submissions!(@hook concat!(stringify!($name), "_ptsz"), Stream::PER_THREAD, $index, $word $operands, false),
             )+)+
-            $($(submissions!(@hook concat!(stringify!($implicit), "_ptds"), Stream::PER_THREAD, 9, $word $implied),)+)+
+            $($(
+                submissions!(@hook stringify!($implicit), Stream::LEGACY, 9, $word $implied, true),
+                submissions!(@hook concat!(stringify!($implicit), "_ptds"), Stream::PER_THREAD, 9, $word $implied, false),
+            )+)+
         ];
     };
-    (@hook $name:expr, $default_stream:expr, $index:literal, $word:ident $operands:expr) => {
+    (@hook $name:expr, $default_stream:expr, $index:literal, $word:ident $operands:expr, $is_only_for_moves:expr) => {
         hook!($name, $default_stream, (a: Ptr, b: Ptr, c: Ptr, d: Ptr, e: Ptr, f: Ptr, g: Ptr, h: Ptr, i: Ptr), call default
+            [{
+                #[allow(unused_variables)]
+                let $word = [a, b, c, d, e, f, g, h, i];
+                $operands
+            }]
             [forward::is_ordinary(Stream::from_raw([a, b, c, d, e, f, g, h, i, null_mut()][$index], default))]
-            {
-                let $word = [a, b, c, d, e, f, g, h, i, null_mut()];
-                forward::submit(&call, call.stream($word[$index]), $operands)
-            })
+            forward::submit(&call, call.stream([a, b, c, d, e, f, g, h, i, null_mut()][$index])), $is_only_for_moves)
+    };
+}
+
+/// The calls that need the gate and nothing else. Each takes at most so many integers or pointers.
+macro_rules! gated {
+    ($($count:tt words: $($name:ident),+;)+) => {
+        pub(super) static GATED: &[Hook] = &[$($(gated!(@hook $count $name),)+)+];
+    };
+    (@hook 6 $name:ident) => { gated!(@hook $name a b c d e f) };
+    (@hook 16 $name:ident) => { gated!(@hook $name a b c d e f g h i j k l m n o p) };
+    (@hook $name:ident $($word:ident)+) => {
+        hook!(stringify!($name), Stream::LEGACY, ($($word: Ptr),+), call default [Nothing] [true] forward::with_retry(&call), true)
     };
 }
 
@@ -121,6 +144,7 @@ hooks! { |call, default|
     cuMemHostUnregister(address: Ptr) => pinned::unpin(&call, address as u64);
 
     cuMemCreate(out: *mut u64, bytes: usize, properties: *const CUmemAllocationProp, flags: u64) => pages::create(&call, out, bytes, properties);
+    #[gated(Nothing)]
     cuMemRetainAllocationHandle(out: *mut u64, address: u64) => pages::retain(&call, out, address);
     cuMemRelease(handle: u64) => pages::release(&call, handle);
     cuMemMap(address: CUdeviceptr, bytes: usize, offset: usize, handle: u64, flags: u64) => pages::map(&call, address, handle);
@@ -137,15 +161,29 @@ hooks! { |call, default|
     cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint) => pools::enable_peer(&call, peer);
 
     cuMemGetInfo_v2(free: *mut usize, total: *mut usize) => queries::free_memory(&call, free, total);
+    #[gated(Nothing)]
     cuMemGetAddressRange_v2(base: *mut CUdeviceptr, bytes: *mut usize, address: CUdeviceptr) => queries::address_range(&call, base, bytes, address);
+    #[gated(Nothing)]
     cuPointerGetAttribute(value: Ptr, attribute: c_int, address: CUdeviceptr) => queries::attribute(&call, attribute, value, address);
+    #[gated(Nothing)]
     cuPointerGetAttributes(count: c_uint, attributes: *const c_int, values: *const Ptr, address: CUdeviceptr) => queries::attributes(&call, count, attributes, values, address);
+    #[gated(One(address))]
     cuPointerSetAttribute(value: *const c_void, attribute: c_int, address: CUdeviceptr) => queries::set_attribute(&call, value, attribute, address);
 
+    #[gated(One(address))]
     cuIpcGetMemHandle(out: *mut CUipcMemHandle, address: CUdeviceptr) => ipc::export(&call, out, address);
     cuIpcOpenMemHandle(out: *mut CUdeviceptr, handle: CUipcMemHandle, flags: c_uint) => ipc::open(&call, out, &handle, flags);
     cuIpcOpenMemHandle_v2(out: *mut CUdeviceptr, handle: CUipcMemHandle, flags: c_uint) => ipc::open(&call, out, &handle, flags);
     cuIpcCloseMemHandle(address: CUdeviceptr) => python::while_in_the_driver(|| ipc::close(&call, address));
+
+    #[gated(One(address))]
+    cuMemGetHandleForAddressRange(out: Ptr, address: CUdeviceptr, bytes: usize, kind: c_int, flags: u64) => pins::range(&call, address, bytes);
+    #[gated(One(address))]
+    cuMulticastBindAddr(group: u64, offset: usize, address: CUdeviceptr, bytes: usize, flags: u64) => pins::range(&call, address, bytes);
+    #[gated(One(address))]
+    cuMulticastBindAddr_v2(group: u64, device: CUdevice, offset: usize, address: CUdeviceptr, bytes: usize, flags: u64) => pins::range(&call, address, bytes);
+    #[gated(One(address))]
+    cuLogicalEndpointBindAddr(endpoint: u32, device: CUdevice, offset: u64, address: u64, bytes: usize, flags: u64) => pins::range(&call, address, bytes);
 
     cuStreamCreate(out: Ptr, flags: c_uint) => lifecycle::create_stream(&call, flags);
     cuStreamCreateWithPriority(out: Ptr, flags: c_uint, priority: c_int) => lifecycle::create_stream(&call, flags);
@@ -205,37 +243,88 @@ hooks! { |call, default|
     cuDeviceGraphMemTrim(device: CUdevice) => overhead::measure_only(&call, Cause::Graphs);
     cuArrayDestroy(array: Ptr) => overhead::measure_only(&call, Cause::Arrays);
     cuMipmappedArrayDestroy(array: Ptr) => overhead::measure_only(&call, Cause::Arrays);
+    #[gated(Nothing)]
     cuGraphInstantiate(out: *mut Ptr, graph: Ptr, node: Ptr, log: Ptr, bytes: usize) => overhead::measure(&call.with(|| graphs::copy(&call, graph, out)), Cause::Graphs);
+    #[gated(Nothing)]
     cuGraphInstantiate_v2(out: *mut Ptr, graph: Ptr, node: Ptr, log: Ptr, bytes: usize) => overhead::measure(&call.with(|| graphs::copy(&call, graph, out)), Cause::Graphs);
+    #[gated(Nothing)]
     cuGraphInstantiateWithFlags(out: *mut Ptr, graph: Ptr, flags: u64) => overhead::measure(&call.with(|| graphs::copy(&call, graph, out)), Cause::Graphs);
+    #[gated(Nothing)]
     cuGraphInstantiateWithParams / cuGraphInstantiateWithParams_ptsz(out: *mut Ptr, graph: Ptr, parameters: Ptr) => overhead::measure(&call.with(|| graphs::copy(&call, graph, out)), Cause::Graphs);
-    cuGraphUpload / cuGraphUpload_ptsz(graph: Ptr, stream: CUstream) => overhead::measured(&call, Cause::Graphs, || forward::submit(&call, call.stream(stream), Nothing));
+    #[gated(Nothing)]
+    cuGraphUpload / cuGraphUpload_ptsz(graph: Ptr, stream: CUstream) => overhead::measured(&call, Cause::Graphs, || forward::submit(&call, call.stream(stream)));
 
     cuGraphCreate(out: *mut Ptr, flags: c_uint) => graphs::after(&call, |it| it.create(*out as usize));
+    #[gated(Nothing)]
     cuGraphClone(out: *mut Ptr, graph: Ptr) => graphs::copy(&call, graph, out);
+    #[gated(Nothing)]
     cuGraphExecUpdate(executable: Ptr, graph: Ptr, node: Ptr, outcome: Ptr) => graphs::after(&call, |it| it.copy(graph as usize, executable as usize));
+    #[gated(Nothing)]
     cuGraphExecUpdate_v2(executable: Ptr, graph: Ptr, outcome: Ptr) => graphs::after(&call, |it| it.copy(graph as usize, executable as usize));
+    #[gated(Nothing)]
     cuGraphAddChildGraphNode(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, child: Ptr) => graphs::after(&call, |it| it.embed(child as usize, graph as usize, *out as usize));
+    #[gated(Nothing)]
     cuGraphExecChildGraphNodeSetParams(executable: Ptr, node: Ptr, child: Ptr) => graphs::after(&call, |it| it.embed(child as usize, executable as usize, node as usize));
+    #[gated(Nothing)]
     cuGraphAddNode(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, node: *const CUgraphNodeParams) => graphs::add_node(&call, out, graph, node);
+    #[gated(Nothing)]
     cuGraphAddNode_v2(out: *mut Ptr, graph: Ptr, nodes: Ptr, edges: Ptr, count: usize, node: *const CUgraphNodeParams) => graphs::add_node(&call, out, graph, node);
+    #[gated(Nothing)]
+    cuGraphAddNode_v3(out: *mut Ptr, graph: Ptr, nodes: Ptr, edges: Ptr, count: usize, node: *const CUgraphNodeParams) => graphs::add_node(&call, out, graph, node);
+    #[gated(Nothing)]
+    cuGraphAddKernelNode(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, work: Ptr) => graphs::add_work(&call, out, graph, || Operands::of_kernel_node(work.cast()));
+    #[gated(Nothing)]
+    cuGraphKernelNodeSetParams(node: Ptr, work: Ptr) => graphs::set_work(&call, None, node, || Operands::of_kernel_node(work.cast()));
+    #[gated(Nothing)]
+    cuGraphExecKernelNodeSetParams(executable: Ptr, node: Ptr, work: Ptr) => graphs::set_work(&call, Some(executable), node, || Operands::of_kernel_node(work.cast()));
+    #[gated(Nothing)]
+    cuGraphAddKernelNode_v2(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, work: Ptr) => graphs::add_work(&call, out, graph, || Operands::of_kernel_node(work.cast()));
+    #[gated(Nothing)]
+    cuGraphKernelNodeSetParams_v2(node: Ptr, work: Ptr) => graphs::set_work(&call, None, node, || Operands::of_kernel_node(work.cast()));
+    #[gated(Nothing)]
+    cuGraphExecKernelNodeSetParams_v2(executable: Ptr, node: Ptr, work: Ptr) => graphs::set_work(&call, Some(executable), node, || Operands::of_kernel_node(work.cast()));
+    #[gated(Nothing)]
+    cuGraphAddMemcpyNode(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, work: *const CUDA_MEMCPY3D, context: CUcontext) => graphs::add_work(&call, out, graph, || Operands::within(work));
+    #[gated(Nothing)]
+    cuGraphMemcpyNodeSetParams(node: Ptr, work: *const CUDA_MEMCPY3D) => graphs::set_work(&call, None, node, || Operands::within(work));
+    #[gated(Nothing)]
+    cuGraphExecMemcpyNodeSetParams(executable: Ptr, node: Ptr, work: *const CUDA_MEMCPY3D, context: CUcontext) => graphs::set_work(&call, Some(executable), node, || Operands::within(work));
+    #[gated(Nothing)]
+    cuGraphAddMemsetNode(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, work: Ptr, context: CUcontext) => graphs::add_work(&call, out, graph, || One(*work.cast()));
+    #[gated(Nothing)]
+    cuGraphMemsetNodeSetParams(node: Ptr, work: Ptr) => graphs::set_work(&call, None, node, || One(*work.cast()));
+    #[gated(Nothing)]
+    cuGraphExecMemsetNodeSetParams(executable: Ptr, node: Ptr, work: Ptr, context: CUcontext) => graphs::set_work(&call, Some(executable), node, || One(*work.cast()));
     cuGraphDestroy(graph: Ptr) => graphs::destroy(&call, graph);
 
     // So can these, which queue work.
-    cuLaunchKernel / cuLaunchKernel_ptsz(function: Ptr, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr, extra: Ptr) => overhead::launch(&call, Cause::Launches, function, call.stream(stream), Kernel { function, arguments, extra }), unless launch_fast_path::launch(Cause::Launches, function, Stream::from_raw(stream, default));
-    cuLaunchCooperativeKernel / cuLaunchCooperativeKernel_ptsz(function: Ptr, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr) => overhead::launch(&call, Cause::Launches, function, call.stream(stream), Kernel { function, arguments, extra: null_mut() }), unless launch_fast_path::launch(Cause::Launches, function, Stream::from_raw(stream, default));
-    cuLaunchKernelEx / cuLaunchKernelEx_ptsz(launch: *const CUlaunchConfig, function: Ptr, arguments: Ptr, extra: Ptr) => overhead::launch(&call, Cause::Launches, function, call.stream(stream_in(launch)), Kernel { function, arguments, extra }), unless launch_fast_path::launch(Cause::Launches, function, Stream::from_raw(stream_in(launch), default));
-    cuGraphLaunch / cuGraphLaunch_ptsz(graph: Ptr, stream: CUstream) => overhead::launch(&call, Cause::Graphs, graph, call.stream(stream), Nothing), unless launch_fast_path::launch(Cause::Graphs, graph, Stream::from_raw(stream, default));
+    #[gated(Kernel { function, arguments, extra })]
+    cuLaunchKernel / cuLaunchKernel_ptsz(function: Ptr, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr, extra: Ptr) => overhead::launch(&call, Cause::Launches, function, call.stream(stream)), unless launch_fast_path::launch(Cause::Launches, function, Stream::from_raw(stream, default));
+    #[gated(Kernel { function, arguments, extra: null_mut() })]
+    cuLaunchCooperativeKernel / cuLaunchCooperativeKernel_ptsz(function: Ptr, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr) => overhead::launch(&call, Cause::Launches, function, call.stream(stream)), unless launch_fast_path::launch(Cause::Launches, function, Stream::from_raw(stream, default));
+    #[gated(Kernel { function, arguments, extra })]
+    cuLaunchKernelEx / cuLaunchKernelEx_ptsz(launch: *const CUlaunchConfig, function: Ptr, arguments: Ptr, extra: Ptr) => overhead::launch(&call, Cause::Launches, function, call.stream(stream_in(launch))), unless launch_fast_path::launch(Cause::Launches, function, Stream::from_raw(stream_in(launch), default));
+    #[gated(Nothing)]
+    cuGraphLaunch / cuGraphLaunch_ptsz(graph: Ptr, stream: CUstream) => overhead::launch(&call, Cause::Graphs, graph, call.stream(stream)), unless launch_fast_path::launch(Cause::Graphs, graph, Stream::from_raw(stream, default));
 
     // These may copy between cards.
+    #[gated(Two(to, from))]
     cuMemcpy / cuMemcpy_ptds(to: u64, from: u64, bytes: usize) => copies::linear(&call, to, from, bytes, call.stream(null_mut())), unless copies::is_ordinary(Stream::from_raw(null_mut(), default));
+    #[gated(Two(to, from))]
     cuMemcpyDtoD_v2 / cuMemcpyDtoD_v2_ptds(to: u64, from: u64, bytes: usize) => copies::linear(&call, to, from, bytes, call.stream(null_mut())), unless copies::is_ordinary(Stream::from_raw(null_mut(), default));
+    #[gated(Two(to, from))]
     cuMemcpyAsync / cuMemcpyAsync_ptsz(to: u64, from: u64, bytes: usize, stream: CUstream) => copies::linear(&call, to, from, bytes, call.stream(stream)), unless copies::is_ordinary(Stream::from_raw(stream, default));
+    #[gated(Two(to, from))]
     cuMemcpyDtoDAsync_v2 / cuMemcpyDtoDAsync_v2_ptsz(to: u64, from: u64, bytes: usize, stream: CUstream) => copies::linear(&call, to, from, bytes, call.stream(stream)), unless copies::is_ordinary(Stream::from_raw(stream, default));
+    #[gated(Operands::within(copy))]
     cuMemcpy2D_v2 / cuMemcpy2D_v2_ptds(copy: *const CUDA_MEMCPY2D) => copies::shaped(&call, copy.as_ref().map(copies::in_3d), call.stream(null_mut())), unless copies::is_ordinary(Stream::from_raw(null_mut(), default));
+    #[gated(Operands::within(copy))]
     cuMemcpy2DUnaligned_v2 / cuMemcpy2DUnaligned_v2_ptds(copy: *const CUDA_MEMCPY2D) => copies::shaped(&call, copy.as_ref().map(copies::in_3d), call.stream(null_mut())), unless copies::is_ordinary(Stream::from_raw(null_mut(), default));
+    #[gated(Operands::within(copy))]
     cuMemcpy2DAsync_v2 / cuMemcpy2DAsync_v2_ptsz(copy: *const CUDA_MEMCPY2D, stream: CUstream) => copies::shaped(&call, copy.as_ref().map(copies::in_3d), call.stream(stream)), unless copies::is_ordinary(Stream::from_raw(stream, default));
+    #[gated(Operands::within(copy))]
     cuMemcpy3D_v2 / cuMemcpy3D_v2_ptds(copy: *const CUDA_MEMCPY3D) => copies::shaped(&call, copy.as_ref().copied(), call.stream(null_mut())), unless copies::is_ordinary(Stream::from_raw(null_mut(), default));
+    #[gated(Operands::within(copy))]
     cuMemcpy3DAsync_v2 / cuMemcpy3DAsync_v2_ptsz(copy: *const CUDA_MEMCPY3D, stream: CUstream) => copies::shaped(&call, copy.as_ref().copied(), call.stream(stream)), unless copies::is_ordinary(Stream::from_raw(stream, default));
 }
 
@@ -268,4 +357,17 @@ submissions! { |word|
     default stream, One(word[2] as u64) => cuMemcpyDtoA_v2;
     default stream, Two(word[0] as u64, word[2] as u64) => cuMemcpyPeer;
     default stream, Structures(word[0], 1, CUDA_MEMCPY3D_PEER_BYTES) => cuMemcpy3DPeer;
+}
+
+gated! {
+    6 words: cuLaunch, cuLaunchGrid, cuLaunchCooperativeKernelMultiDevice;
+    6 words: cuMemGetAccess, cuMemSetAccess, cuMemGetLocationInfo, cuMemRangeGetAttribute, cuMemRangeGetAttributes, cuMemAdvise, cuMemAdvise_v2;
+    6 words: cuMemHostGetDevicePointer_v2, cuMemHostGetFlags, cuMemPoolExportPointer;
+    6 words: cuTexObjectCreate, cuTexRefSetAddress_v2, cuTexRefSetAddress2D_v2, cuTexRefSetAddress2D_v3, cuSurfObjectCreate;
+    6 words: cuTensorMapReplaceAddress, cuTensorMapSetAllocationClass;
+    16 words: cuTensorMapEncodeTiled, cuTensorMapEncodeIm2col, cuTensorMapEncodeIm2colWide;
+    6 words: cuGraphAddBatchMemOpNode, cuGraphBatchMemOpNodeSetParams, cuGraphExecBatchMemOpNodeSetParams;
+    6 words: cuGraphNodeSetParams, cuGraphNodeSetParams_v2, cuGraphExecNodeSetParams, cuGraphNodeSetEnabled, cuGraphAddMemFreeNode;
+    6 words: cuGraphKernelNodeSetAttribute, cuGraphKernelNodeCopyAttributes;
+    6 words: cuStreamSetAttribute, cuStreamSetAttribute_ptsz, cuStreamCopyAttributes, cuStreamCopyAttributes_ptsz;
 }
