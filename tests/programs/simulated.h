@@ -7,6 +7,8 @@ CUresult ebbtide_sim_usage(int card, uint64_t *process, uint64_t *used, uint64_t
 CUresult ebbtide_sim_process(int card, size_t nth, unsigned *pid, uint64_t *bytes);
 CUresult ebbtide_sim_take_unseen(int card, uint64_t bytes);
 void ebbtide_sim_fail(const char *name, uint64_t nth, CUresult code);
+void ebbtide_sim_before(const char *name, void (*action)(void));
+bool ebbtide_sim_is_on_host(CUdeviceptr address);
 size_t ebbtide_sim_clear_failures(void);
 bool ebbtide_sim_last_failed(const char *name);
 uint64_t ebbtide_sim_calls(const char *name);

@@ -25,8 +25,9 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 #[repr(align(64))]
 struct Slot {
     holder: AtomicUsize,
-    /// Each slot has its own copy, so that a pass reads no second line.
+    // Each slot has its own copy of these, so that a hook reads no second line.
     is_closed: AtomicBool,
+    is_naming: AtomicBool,
 }
 
 struct State {
@@ -73,6 +74,7 @@ impl LaunchGate {
                 Slot {
                     holder: AtomicUsize::new(NOBODY),
                     is_closed: AtomicBool::new(false),
+                    is_naming: AtomicBool::new(false),
                 }
             }; 1 << SLOT_BITS],
             state: Mutex::new(State {
@@ -181,6 +183,20 @@ impl LaunchGate {
 
     fn mark_slots(&self, is_closed: bool) {
         (self.slots.iter()).for_each(|slot| slot.is_closed.store(is_closed, Ordering::SeqCst));
+    }
+
+    /// The same as [`crate::Engine::is_naming`], from the cache line that a pass needs anyway.
+    #[inline(always)]
+    pub fn is_naming(&self) -> bool {
+        (self.slot(thread_identity()).is_naming).load(Ordering::Relaxed)
+    }
+
+    /// `is_naming` is asked under a lock, so that the latest answer is the one that stays.
+    pub(crate) fn publish_naming(&self, is_naming: impl FnOnce() -> bool) {
+        let (_state, is_naming) = (self.state(), is_naming());
+        if self.is_naming() != is_naming {
+            (self.slots.iter()).for_each(|slot| slot.is_naming.store(is_naming, Ordering::Relaxed));
+        }
     }
 
     /// Waits for a move under way, and lets no other begin. This is for a program that can reach

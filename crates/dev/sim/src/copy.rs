@@ -354,6 +354,12 @@ calls! {
     (to: u64, value: u16, count: u64, stream: Handle) |call| {
         call.fill(to, &value.to_ne_bytes(), count, stream)
     }
+    // No real driver has this. It stands for a call that is newer than ebbtide.
+    [cuMemsetD64Async since 13000] (to: u64, value: u64, count: u64, stream: Handle) |call| {
+        (0..2 * count).try_for_each(|half| {
+            call.fill(to + 4 * half, &value.to_ne_bytes()[half as usize % 2 * 4..][..4], 1, stream)
+        })
+    }
     [cuMemsetD32Async, cuMemsetD32Async_ptsz since 3020]
     (to: u64, value: u32, count: u64, stream: Handle) |call| {
         call.fill(to, &value.to_ne_bytes(), count, stream)

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use crate::abi::{Out, calls};
 use crate::code::{INVALID_VALUE, NOT_SUPPORTED, Result, require};
+use crate::kernel::Node;
 use crate::memory::Owner;
 use crate::state::{Handle, State};
 use crate::work::Work;
@@ -109,6 +110,21 @@ calls! {
         call.graph(graph, false)?;
         node.set(call.new_handle())?;
         call.graphs.entry(graph).or_default().nodes.extend(nodes);
+        Ok(())
+    }
+    // Such a node's handle is its graph's plus its position, above the bits that handles use.
+    [cuGraphAddKernelNode_v2 since 12000]
+    (node: Out<Handle>, graph: Handle, _after: *const c_void, _count: usize, work: Option<&Node>) |call| {
+        let (work, position) = (call.kernel_node(work)?, call.graph(graph, false)?.nodes.len());
+        node.set(graph | (position + 1) << u32::BITS)?;
+        call.graphs.entry(graph).or_default().nodes.push(work);
+        Ok(())
+    }
+    [cuGraphExecKernelNodeSetParams_v2 since 12000]
+    (executable: Handle, node: Handle, work: Option<&Node>) |call| {
+        let (work, position) = (call.kernel_node(work)?, (node >> u32::BITS).wrapping_sub(1));
+        require(position < call.graph(executable, true)?.nodes.len(), INVALID_VALUE)?;
+        call.graphs.entry(executable).or_default().nodes[position] = work;
         Ok(())
     }
     [cuGraphExecUpdate_v2 since 12000] (executable: Handle, graph: Handle, outcome: Out<[u64; 3]>) |call| {

@@ -21,12 +21,15 @@ struct Calls {
     counts: BTreeMap<&'static str, u64>,
     failures: Vec<Failure>,
     last_failed: &'static str,
+    /// What to run before the next call of a name.
+    before: Option<(String, extern "C" fn())>,
 }
 
 static CALLS: Mutex<Calls> = Mutex::new(Calls {
     counts: BTreeMap::new(),
     failures: Vec::new(),
     last_failed: "",
+    before: None,
 });
 
 /// What the process's host pages take, and the most that they may.
@@ -71,6 +74,9 @@ pub fn admit(symbol: &'static str) -> Result {
     if result.is_err() {
         calls.last_failed = name;
     }
+    let before = calls.before.take_if(|(wanted, _)| wanted == name);
+    drop(calls);
+    before.inspect(|(_, action)| action());
     result
 }
 
@@ -109,6 +115,14 @@ pub fn plan_from_environment() -> std::result::Result<(), String> {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ebbtide_sim_fail(name: Text, nth: u64, code: Code) {
     plan(name.get(), nth, code);
+}
+
+/// Has the next call of `name` run `action` first, on its own thread and with no lock held.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ebbtide_sim_before(name: Text, action: extern "C" fn()) {
+    if let Some(mut calls) = calls() {
+        calls.before = name.get().map(|name| (base_name(name).to_owned(), action));
+    }
 }
 
 /// Drops the planned failures, and answers how many were left.

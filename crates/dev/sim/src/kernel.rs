@@ -50,6 +50,15 @@ struct Configuration {
     stream: Handle,
 }
 
+/// The leading fields of `CUDA_KERNEL_NODE_PARAMS`.
+#[repr(C)]
+pub struct Node {
+    function: Handle,
+    _sizes: [c_uint; 7],
+    arguments: *const *const u8,
+    extra: *const usize,
+}
+
 impl Kernel {
     fn named(name: &Text) -> Result<Self> {
         match name.get().ok_or(INVALID_VALUE)? {
@@ -153,6 +162,29 @@ impl State {
         self.code.get(&handle).copied().ok_or(INVALID_HANDLE)
     }
 
+    /// # Safety
+    /// As for [`Kernel::pack`].
+    unsafe fn prepare(
+        &self,
+        function: Handle,
+        arguments: *const *const u8,
+        extra: *const usize,
+    ) -> Result<Work> {
+        let (Code::Function(kernel, _) | Code::Kernel(kernel, _)) = self.code(function)? else {
+            return Err(INVALID_HANDLE);
+        };
+        // SAFETY: the caller's promise.
+        let arguments = unsafe { kernel.pack(arguments, extra) }?;
+        Ok(Work::Launch(Launch { kernel, arguments }))
+    }
+
+    /// The work of a graph's node.
+    pub fn kernel_node(&self, node: Option<&Node>) -> Result<Work> {
+        let node = node.ok_or(INVALID_VALUE)?;
+        // SAFETY: only a C caller can make a node, and it answers for the pointers.
+        unsafe { self.prepare(node.function, node.arguments, node.extra) }
+    }
+
     fn unload(&mut self, handle: Handle) -> Result {
         let stays =
             |it: &Code| !matches!(*it, Code::Function(_, of) | Code::Kernel(_, of) if of == handle);
@@ -172,12 +204,9 @@ impl Call {
         extra: *const usize,
     ) -> Result {
         let stream = self.stream(stream)?;
-        let (Code::Function(kernel, _) | Code::Kernel(kernel, _)) = self.code(function)? else {
-            return Err(INVALID_HANDLE);
-        };
         // SAFETY: the caller's promise.
-        let arguments = unsafe { kernel.pack(arguments, extra) }?;
-        self.submit(stream, Work::Launch(Launch { kernel, arguments }))
+        let work = unsafe { self.prepare(function, arguments, extra) }?;
+        self.submit(stream, work)
     }
 }
 

@@ -1,12 +1,14 @@
 //! What the driver says about an address.
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::fs::File;
+use std::os::fd::IntoRawFd;
 
 use crate::abi::{Out, array, calls};
-use crate::code::{INVALID_VALUE, NOT_FOUND, NOT_SUPPORTED, Result, require};
+use crate::code::{INVALID_VALUE, NOT_FOUND, NOT_SUPPORTED, OPERATING_SYSTEM, Result, require};
 use crate::host;
 use crate::memory::Owner;
-use crate::state::State;
+use crate::state::{self, State};
 
 // `CUpointer_attribute`.
 const CONTEXT: c_int = 1;
@@ -88,6 +90,13 @@ fn answer(attribute: c_int, out: &Out<c_void>, value: u64) -> Result {
     }
 }
 
+/// Whether host memory is mapped at `address`. No hook changes the answer.
+#[unsafe(no_mangle)]
+extern "C" fn ebbtide_sim_is_on_host(address: u64) -> bool {
+    state::lock()
+        .is_ok_and(|it| it.pointer_attribute(MEMORY_TYPE, address) == Some(MEMORY_TYPE_HOST))
+}
+
 calls! {
     started;
     [cuPointerGetAttribute since 4000] (out: Out<c_void>, attribute: c_int, address: u64) |call| {
@@ -110,6 +119,12 @@ calls! {
         base.offer(start);
         bytes.offer(region.bytes);
         Ok(())
+    }
+    // No network card is simulated, so the descriptor leads nowhere.
+    [cuMemGetHandleForAddressRange since 11070]
+    (descriptor: Out<c_int>, address: u64, _bytes: usize, _kind: c_int, _flags: u64) |call| {
+        require(call.pointer_attribute(IS_RDMA_CAPABLE, address) == Some(1), INVALID_VALUE)?;
+        descriptor.fill(|| Ok(File::open("/dev/null").map_err(|_| OPERATING_SYSTEM)?.into_raw_fd()))
     }
     [cuPointerSetAttribute since 6000] (value: Option<&c_uint>, attribute: c_int, address: u64) |call| {
         require(attribute == SYNC_MEMOPS, INVALID_VALUE)?;

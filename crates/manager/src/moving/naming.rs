@@ -44,6 +44,8 @@ impl Mover {
                 true => self.naming.fetch_or(bit, Relaxed),
                 false => self.naming.fetch_and(!bit, Relaxed),
             };
+            self.gate
+                .inspect(|gate| gate.publish_naming(|| self.is_naming()));
             self.decided_at_bytes[index].store(usage.card_bytes(), Relaxed);
         });
     }

@@ -49,16 +49,15 @@ pub fn is_capturing(engine: &Engine) -> bool {
 /// # Safety
 /// The driver must have just accepted `operands`.
 pub unsafe fn note_work(engine: &Engine, stream: Stream, operands: Operands) {
-    let driver = engine.driver();
     if is_capturing(engine)
         && process::is_running()
         && stream != Stream::LEGACY
-        && !matches!(operands, Operands::Nothing)
-        && let Some(graph) = driver.captured_graph(stream)
+        && !matches!(operands, Operands::Nothing | Operands::Graph(_))
+        && let Some(graph) = engine.driver().captured_graph(stream)
     {
         // SAFETY: the caller's promise.
         (engine.graphs()).capture(graph, |mut visit| unsafe {
-            operands.each(driver, &mut visit)
+            operands.each(engine, &mut visit)
         });
     }
 }
@@ -90,9 +89,9 @@ pub unsafe fn add_work(
 ) -> CUresult {
     // SAFETY: the caller's promise, and the driver has just written the node's handle.
     after(call, |graphs| unsafe {
-        let (node, driver) = (*out as usize, call.state.engine.driver());
+        let (node, engine) = (*out as usize, &call.state.engine);
         graphs.add_node(graph as usize, node);
-        graphs.set_node(None, node, |mut visit| operands().each(driver, &mut visit));
+        graphs.set_node(None, node, |mut visit| operands().each(engine, &mut visit));
     })
 }
 
@@ -108,9 +107,8 @@ pub unsafe fn set_work(
     after(call, |graphs| {
         if engine.cards().iter().next().is_some_and(may_spill) {
             // SAFETY: the caller's promise.
-            let words = |mut visit: &mut dyn FnMut(u64)| unsafe {
-                operands().each(engine.driver(), &mut visit)
-            };
+            let words =
+                |mut visit: &mut dyn FnMut(u64)| unsafe { operands().each(engine, &mut visit) };
             graphs.set_node(executable.map(|it| it as usize), node as usize, words);
         }
     })

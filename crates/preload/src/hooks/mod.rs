@@ -8,6 +8,7 @@ mod graphs;
 mod ipc;
 mod launch_fast_path;
 mod lifecycle;
+mod naming;
 mod operands;
 mod overhead;
 mod pages;

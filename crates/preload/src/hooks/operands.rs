@@ -6,6 +6,7 @@ use std::ffi::c_void;
 
 use ebbtide_cuda::Driver;
 use ebbtide_cuda::sys::{self, CUDA_KERNEL_NODE_PARAMS_v2, CUDA_MEMCPY3D, CUgraphNodeParams};
+use ebbtide_manager::Engine;
 use foldhash::fast::FixedState;
 use parking_lot::RwLock;
 
@@ -36,6 +37,8 @@ pub enum Operands {
     Structures(Ptr, usize, usize),
     /// In two arrays of this length.
     Lists(Ptr, Ptr, usize),
+    /// In the nodes of an executable graph.
+    Graph(Ptr),
     /// In a kernel's arguments, which come as an array of pointers or in `extra`.
     Kernel {
         function: Ptr,
@@ -87,11 +90,12 @@ impl Operands {
 
     /// # Safety
     /// The pointers must be null, or as valid as the driver needs them to be.
-    pub unsafe fn each(self, driver: &Driver, visit: &mut impl FnMut(u64)) {
+    pub unsafe fn each(self, engine: &Engine, visit: &mut impl FnMut(u64)) {
         // SAFETY: the caller's promise. The driver has the sizes of a kernel's parameters.
         unsafe {
             match self {
                 Self::Nothing => {}
+                Self::Graph(graph) => engine.graphs().each_block(graph as usize, visit),
                 Self::One(address) => visit(address),
                 Self::Two(first, second) => [first, second].into_iter().for_each(visit),
                 Self::Structures(first, count, bytes) => {
@@ -112,7 +116,7 @@ impl Operands {
                     function,
                     arguments,
                     ..
-                } => with_parameters(driver, function, |sizes| {
+                } => with_parameters(engine.driver(), function, |sizes| {
                     for (index, &bytes) in sizes.iter().enumerate() {
                         each_word(*arguments.cast::<Ptr>().add(index), bytes, visit);
                     }

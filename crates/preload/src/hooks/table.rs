@@ -3,7 +3,7 @@
 //! the driver is out of memory.
 //!
 //! A `gated` call holds a pass of the launch gate while it is in the driver, and at no other time. Its
-//! mark says where its addresses are.
+//! mark says where its addresses are, for naming and for a graph that captures it.
 
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::ptr::null_mut;
@@ -17,14 +17,14 @@ use ebbtide_cuda::sys::{
 };
 use ebbtide_manager::Cause;
 
-use super::operands::Operands::{self, Kernel, Lists, Nothing, One, Structures, Two};
+use super::operands::Operands::{self, Graph, Kernel, Lists, Nothing, One, Structures, Two};
 use super::operands::{
     CU_MEM_DECOMPRESS_PARAMS_BYTES, CU_STREAM_BATCH_MEM_OP_PARAMS_BYTES,
     CUDA_MEMCPY3D_BATCH_OP_BYTES, CUDA_MEMCPY3D_PEER_BYTES,
 };
 use super::{
     Hook, LAUNCH_GATE, alloc, checkpoint, copies, enter, forward, graphs, ipc, launch_fast_path,
-    lifecycle, out_of_line, overhead, pages, pinned, pins, pools, queries,
+    lifecycle, naming, out_of_line, overhead, pages, pinned, pins, pools, queries,
 };
 use crate::frameworks::python;
 
@@ -43,6 +43,9 @@ macro_rules! hook {
                 type Original = unsafe extern "C" fn($($type),*) -> CUresult;
                 const IS_GATED: bool = !stringify!($($operands)?).is_empty();
                 let operands = move || [$($operands,)? Nothing][0];
+                if !matches!(operands(), Nothing) && LAUNCH_GATE.is_naming() {
+                    naming::name(operands());
+                }
                 let real = move || {
                     let _pass = IS_GATED.then(|| LAUNCH_GATE.pass());
                     std::mem::transmute::<Ptr, Original>(ORIGINAL.load(Ordering::Relaxed))($($arg),*)
@@ -304,7 +307,7 @@ hooks! { |call, default|
     cuLaunchCooperativeKernel / cuLaunchCooperativeKernel_ptsz(function: Ptr, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr) => overhead::launch(&call, Cause::Launches, function, call.stream(stream)), unless launch_fast_path::launch(Cause::Launches, function, Stream::from_raw(stream, default));
     #[gated(Kernel { function, arguments, extra })]
     cuLaunchKernelEx / cuLaunchKernelEx_ptsz(launch: *const CUlaunchConfig, function: Ptr, arguments: Ptr, extra: Ptr) => overhead::launch(&call, Cause::Launches, function, call.stream(stream_in(launch))), unless launch_fast_path::launch(Cause::Launches, function, Stream::from_raw(stream_in(launch), default));
-    #[gated(Nothing)]
+    #[gated(Graph(graph))]
     cuGraphLaunch / cuGraphLaunch_ptsz(graph: Ptr, stream: CUstream) => overhead::launch(&call, Cause::Graphs, graph, call.stream(stream)), unless launch_fast_path::launch(Cause::Graphs, graph, Stream::from_raw(stream, default));
 
     // These may copy between cards.
