@@ -230,6 +230,7 @@ impl Reclaimer {
                     && card.release_graph_inputs(None);
                 (takes_private || took_inputs)
                     && (self.waiting_for_the_gpu(|deadline| request.retry(deadline))
+                        || self.move_pages(card, bytes, Means::Compaction, request)
                         || self.spill_for(card, bytes, request))
             }
             Stage::GraphMemory => false,

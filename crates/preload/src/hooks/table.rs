@@ -364,6 +364,7 @@ submissions! { |word|
 
 gated! {
     6 words: cuLaunch, cuLaunchGrid, cuLaunchCooperativeKernelMultiDevice;
+    6 words: cuCtxWaitEvent, cuGreenCtxWaitEvent;
     6 words: cuMemGetAccess, cuMemSetAccess, cuMemGetLocationInfo, cuMemRangeGetAttribute, cuMemRangeGetAttributes, cuMemAdvise, cuMemAdvise_v2;
     6 words: cuMemHostGetDevicePointer_v2, cuMemHostGetFlags, cuMemPoolExportPointer;
     6 words: cuTexObjectCreate, cuTexRefSetAddress_v2, cuTexRefSetAddress2D_v2, cuTexRefSetAddress2D_v3, cuSurfObjectCreate;

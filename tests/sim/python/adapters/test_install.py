@@ -205,3 +205,18 @@ def test_where_only_mprotect_is_refused_it_works(python):
         with raises(DriverError, "2"): malloc(64 * MIB)
     """
     assert "hook" not in python.plain(FORBID + textwrap.dedent(program)).stderr
+
+
+@pytest.mark.parametrize("has_a_breakpoint", [False, True])
+def test_a_function_that_cannot_be_hooked_stops_moves_and_nothing_else(python, has_a_breakpoint):
+    python.plain(f"""
+        import cupy, ebbtide
+        function = ctypes.CDLL("libcuda.so.1").cuMemsetD16_v2
+        with open("/proc/self/mem", "wb", buffering=0) as memory:
+            memory.seek(ctypes.cast(function, ctypes.c_void_p).value)
+            memory.write(b"\\xcc" * {has_a_breakpoint})
+        ebbtide.install(spill="1GiB")
+        arrays = [cupy.cuda.alloc(600 * MIB) for _ in range(2)]
+        figures = ebbtide.stats()
+        assert figures.spilled_bytes > 0 and (figures.moved_out_bytes == 0) == {has_a_breakpoint}
+    """)

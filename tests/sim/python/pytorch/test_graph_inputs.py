@@ -138,3 +138,38 @@ def test_a_graph_that_has_gone_or_failed_keeps_nothing(torch):
         eventually(dropped)
     """
     passes(torch.under_run, program)
+
+
+@pytest.mark.parametrize("order", ["spills(), drop()", "drop(), spills()"])
+def test_it_keeps_its_bytes_on_the_host_too(torch, order):
+    program = f"""
+        def spills():
+            empty(900 * MIB)
+            assert ebbtide.stats().moved_out_bytes >= 100 * MIB
+
+        def drop():
+            del globals()["data"]
+            ebbtide.trim()
+
+        executable = ask("cuGraphInstantiateWithFlags", capture(one_by_one), 0)
+        {order}, ebbtide.trim()
+        replay(executable)
+        assert holds(result, 7)
+    """
+    torch.under_run(KIT + program, spill="1GiB")
+
+
+def test_compaction_leaves_it_alone_until_nothing_else_would_do(torch):
+    program = """
+        executable = ask("cuGraphInstantiateWithFlags", capture(one_by_one), 0)
+        # This leaves large pages, which the crowd then shares.
+        empty(720 * MIB)
+        crowd = [empty(6 * MIB) for _ in range(120)]
+        del data, crowd[::2]
+        empty(400 * MIB)
+        assert ebbtide.stats().compacted_bytes > 0
+        replay(executable)
+        assert holds(result, 7)
+        empty(620 * MIB)
+    """
+    torch.under_run(KIT + program)

@@ -135,6 +135,11 @@ fn a_host_page_maps_beside_the_cards_and_costs_the_card_nothing() {
     assert_eq!(read(range.base() + PAGE - 4), 0x0303_0303);
     assert_eq!(read(range.base() + PAGE), 0x0303_0303);
     assert_eq!(card.blocks_taken_since(before), 0);
+    // The hooks correct the type and the ordinal, but only in a call that has succeeded.
+    let (address, [kind, pointer, ordinal]) = (range.base() + PAGE, [2i32, 3, 9]);
+    assert_eq!(get!(u32, cuPointerGetAttribute(kind, address)), 1);
+    assert_eq!(get!(u64, cuPointerGetAttribute(pointer, address)), address);
+    get!(i32, cuPointerGetAttribute(ordinal, address));
     range.unmap(0, PAGE + BLOCK).unwrap();
 }
 
