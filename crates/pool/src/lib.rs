@@ -57,6 +57,7 @@ use arena::Arena;
 use free::{FreeRanges, Owner};
 use headroom::Headroom;
 use live::BlockTable;
+use recency::Peaks;
 use space::AddressSpace;
 use zone::{Layout, Zone};
 
@@ -100,6 +101,8 @@ pub struct Pool {
     idle_pages: Vec<Span>,
     /// The time by which pages' recency goes.
     named_time: u64,
+    /// What was live at each naming.
+    peaks: Peaks,
     /// Empty. It is kept so that naming does not allocate.
     named_spans: Vec<Span>,
     /// See [`Pool::set_remapping`].
@@ -129,6 +132,7 @@ impl Pool {
             idle_pages: Vec::new(),
             is_naming: false,
             named_time: 0,
+            peaks: Peaks::default(),
             named_spans: Vec::new(),
             is_remapping: false,
         }

@@ -2,9 +2,15 @@
 //!
 //! Time is the mebibytes that calls have named so far, which goes roughly with the GPU's time.
 
+use crate::zone::GRANULE;
+
+/// A way to the card and back costs about as much as using a page on the host this many times.
+const PAYING_NAMINGS: u8 = 3;
 /// A page's longest wait is forgotten after this many much shorter ones in a row. So a loop with up to
 /// this many kernels for each array leaves its pages where they are. With more, an exchange pays.
 const REMEMBERED_NAMINGS: u8 = 16;
+/// A page looks abandoned once it is this many times older than another's longest wait.
+const ABANDONED_PERIODS: u64 = 4;
 
 /// One page's namings. A *wait* is the time between the end of one and the start of the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,6 +25,8 @@ pub(crate) struct Recency {
     shorter: (u64, u8),
     /// If the longest wait has come twice, how many shorter ones lay between.
     burst: Option<u8>,
+    /// Whether the latest wait of any length came close to the period, as in a loop with a fixed order.
+    is_regular: bool,
     was_named: bool,
 }
 
@@ -41,6 +49,9 @@ impl Recency {
         // The wait since the allocation says nothing of how the block is used.
         if !std::mem::replace(&mut self.was_named, true) {
             return true;
+        }
+        if wait > self.period / 8 {
+            self.is_regular = wait.abs_diff(self.period) <= self.period / 16;
         }
         let (longest, count) = std::mem::take(&mut self.shorter);
         if wait >= self.period - self.period / 4 {
@@ -69,13 +80,54 @@ impl Recency {
         }
     }
 
+    /// Of the pages that yield to `other`, those with the highest rank go first. They are the oldest of
+    /// the pages that are far older than its longest wait. After those come the latest, since a program
+    /// that has begun a loop will need them last.
+    pub fn rank_against(&self, other: &Self) -> (Option<u64>, u64) {
+        let age = other.named_at.saturating_sub(self.named_at);
+        (
+            (age / ABANDONED_PERIODS > other.period).then_some(age),
+            self.named_at,
+        )
+    }
+
+    /// Whether it is known to be named too few times, before its next long wait, to pay for a way to the
+    /// card and back.
+    pub fn is_passing(&self) -> bool {
+        let left = self
+            .burst
+            .and_then(|burst| (burst + 1).checked_sub(self.shorter.1));
+        left.is_some_and(|left| (1..PAYING_NAMINGS).contains(&left))
+    }
+
     /// Whether this page should leave the card for `other`, which a call that began at `start` has
     /// just named. `other` must have been named twice since this one was. And this one must be
     /// overdue, or else unnamed for very many of the other's turns.
     pub fn yields_to(&self, other: &Self, start: u64) -> bool {
         let idle = start.saturating_sub(self.named_at);
         let turn = (other.period + other.named_at.saturating_sub(start)).max(1);
+        let grace = self.period / if self.is_regular { 8 } else { 1 };
         self.named_at < other.named_before_at
-            && (idle > self.period + self.period / 2 || idle / turn > REMEMBERED_NAMINGS.into())
+            && (idle > self.period + grace || idle / turn > REMEMBERED_NAMINGS.into())
+    }
+}
+
+/// The most that was live since any past time.
+#[derive(Default)]
+pub(crate) struct Peaks {
+    /// Times that rise, with granules that fall.
+    steps: Vec<(u64, u64)>,
+}
+
+impl Peaks {
+    pub fn note(&mut self, time: u64, live_bytes: u64) {
+        let granules = live_bytes / GRANULE;
+        while self.steps.pop_if(|step| step.1 <= granules).is_some() {}
+        self.steps.push((time, granules));
+    }
+
+    pub fn bytes_after(&self, time: u64) -> u64 {
+        let first = self.steps.partition_point(|step| step.0 <= time);
+        self.steps.get(first).map_or(0, |step| step.1 * GRANULE)
     }
 }

@@ -27,6 +27,9 @@ pub struct Named {
     pages: Vec<Page>,
     /// The time at which the call began.
     start: u64,
+    /// How much more was live during the last turn of the pages that are only passing. The program
+    /// will want that room again, so it is not for them.
+    reserved_bytes: u64,
     /// How much of the named blocks lies on those pages.
     pub block_bytes: u64,
 }
@@ -35,6 +38,11 @@ impl Named {
     /// The size of the pages.
     pub fn page_bytes(&self) -> u64 {
         self.pages.iter().map(|page| page.span.bytes).sum()
+    }
+
+    /// The room with which they would all come back, with no exchange.
+    pub fn wanted_bytes(&self) -> u64 {
+        self.page_bytes() + self.reserved_bytes
     }
 
     /// Drops the pages that cannot move.
@@ -46,7 +54,7 @@ impl Named {
 /// Pages to move.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Exchange {
-    /// To the host, the coldest first.
+    /// To the host.
     pub out: Vec<Span>,
     /// To the card.
     pub back: Vec<Span>,
@@ -94,14 +102,18 @@ impl Victims {
         wanted.sort_by_key(|page| Reverse(page.recency.named_before_at));
         let latest = wanted.first().map_or(0, |it| it.recency.named_before_at);
         self.pages.retain(|page| page.recency.named_at < latest);
-        (self.pages).sort_unstable_by_key(|page| Reverse((page.recency.named_at, page.span)));
 
         let mut exchange = Exchange::default();
         // A block's pages are alike, so one search serves them all.
         for alike in wanted.chunk_by(|one, other| one.recency == other.recency) {
-            let yields = |it: &mut Page| it.recency.yields_to(&alike[0].recency, named.start);
+            let incoming = &alike[0].recency;
+            let yields = |it: &mut Page| it.recency.yields_to(incoming, named.start);
             let mut victims: Vec<_> = self.pages.extract_if(.., yields).collect();
             let mut victim_bytes: u64 = victims.iter().map(|page| page.span.bytes).sum();
+            victims.sort_unstable_by_key(|it| (it.recency.rank_against(incoming), it.span));
+            let kept_bytes =
+                room_bytes.min(named.reserved_bytes) * u64::from(incoming.is_passing());
+            room_bytes -= kept_bytes;
             for page in alike {
                 if page.span.bytes > room_bytes.saturating_add(victim_bytes) {
                     continue;
@@ -114,6 +126,7 @@ impl Victims {
                 room_bytes -= page.span.bytes;
                 exchange.back.push(page.span);
             }
+            room_bytes += kept_bytes;
             self.pages.append(&mut victims);
         }
         exchange
@@ -151,6 +164,14 @@ impl Pool {
             });
         }
         self.named_spans = spans;
+        self.peaks.note(self.named_time, self.usage.live_bytes);
+        let passing = (named.pages.iter().map(|page| &page.recency)).filter(|it| it.is_passing());
+        if let Some(period) = passing.map(|it| it.period).max() {
+            let peak_bytes = self
+                .peaks
+                .bytes_after(named.start.saturating_sub(2 * period));
+            named.reserved_bytes = peak_bytes.saturating_sub(self.usage.live_bytes);
+        }
         named
     }
 
@@ -192,6 +213,7 @@ impl Pool {
         Named {
             pages: self.space.pages_at(Location::Host).copied().collect(),
             start: self.named_time,
+            reserved_bytes: 0,
             block_bytes: self.space.host_bytes(),
         }
     }
@@ -199,7 +221,7 @@ impl Pool {
     /// The pages that a new block has to itself forget their past.
     #[cold]
     pub(crate) fn name_new(&mut self, block: Span) {
-        self.named_time += block.bytes.div_ceil(TICK_BYTES);
+        self.named_time += 1;
         self.space.change_pages_under(block, |page| {
             match page.span.overlap_bytes(block) == page.span.bytes {
                 true => page.recency = Recency::new(self.named_time),

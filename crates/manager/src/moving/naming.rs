@@ -128,7 +128,7 @@ impl Mover {
         let moved = self.with_gpu_stopped(card, Wait::Briefly, |remapper| {
             (card.heap()).with_pool(|pool| pool.update_named(&mut named, room_bytes));
             named.retain(|page| self.can_move(card, page));
-            let (wanted_bytes, room_bytes) = (named.page_bytes(), remapper.room_bytes());
+            let (wanted_bytes, room_bytes) = (named.wanted_bytes(), remapper.room_bytes());
             remapper.release_free((wanted_bytes + margin_bytes).saturating_sub(room_bytes));
             let room_bytes = remapper.room_bytes().saturating_sub(margin_bytes);
             remapper.exchange(match may_evict {
@@ -146,7 +146,7 @@ impl Mover {
     }
 
     fn choose(&self, card: &Card, named: &Named, room_bytes: u64) -> Exchange {
-        let victims = (room_bytes < named.page_bytes()).then(|| self.victims(card));
+        let victims = (room_bytes < named.wanted_bytes()).then(|| self.victims(card));
         victims.unwrap_or_default().exchange(named, room_bytes)
     }
 }

@@ -6,6 +6,7 @@ mod invariants;
 mod model;
 #[path = "../../examples/scaling/scenarios.rs"]
 mod scenarios;
+mod tiering;
 
 use crate::steps::STEPS;
 use crate::{ArenaId, Growth, Pool, Request};
