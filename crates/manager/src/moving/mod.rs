@@ -24,6 +24,8 @@ use crate::sync::{Mutex, thread};
 const CLOSED_TIMEOUT: Duration = Duration::from_secs(2);
 /// Time for an idle GPU to show that it is.
 const LEAST_TIMEOUT: Duration = Duration::from_millis(100);
+/// Work that has been waited for this long is taken to spin, and is not waited for again.
+const SPINNING_AFTER: Duration = Duration::from_secs(10);
 /// A fence on an idle GPU completes sooner than a sleep does, so this many polls come first.
 const EAGER_POLLS: u32 = 32;
 
@@ -38,8 +40,8 @@ pub(crate) enum Wait<'d> {
 #[derive(Default)]
 struct Stalls {
     backoff: Backoff,
-    /// The card and epoch of the fence that was last waited for in vain.
-    unfinished: Option<(usize, Epoch)>,
+    /// The card and epoch of a fence that was waited for in vain, and when that wait began.
+    unfinished: Option<(usize, Epoch, Instant)>,
     /// When a call last named host pages that then stayed there.
     stayed_at: Option<Instant>,
     /// When the driver or the host last let no page come back.
@@ -96,39 +98,40 @@ impl Mover {
         wait: Wait<'_>,
         moves: impl FnOnce(&mut Remapper<'_>),
     ) -> Option<Moved> {
-        if let Wait::Until(deadline) = wait {
-            return self.stop_and_move(card, deadline, moves);
-        }
-        let timeout = self.brief_timeout()?;
-        let (mut deadline, epoch) = (
-            Deadline::after(timeout),
-            card.heap().with_pool(|it| it.now()),
-        );
-        let moved = self.stop_and_move(card, &mut deadline, moves);
+        let (began, epoch) = (Instant::now(), card.heap().with_pool(|pool| pool.now()));
+        let mut brief = None;
+        let deadline = match wait {
+            Wait::Until(_) if self.stalled_for() >= Some(SPINNING_AFTER) => return None,
+            Wait::Until(deadline) => deadline,
+            Wait::Briefly => brief.insert(Deadline::after(self.brief_timeout()?)),
+        };
+        let moved = self.stop_and_move(card, deadline, moves);
         if moved.is_none() && deadline.remaining().is_zero() {
             let stalls = &mut *self.stalls.lock();
-            stalls.backoff.note_failure(timeout, Instant::now());
-            stalls.unfinished = Some((card.device().index(), epoch));
+            stalls.backoff.note_failure(began.elapsed(), Instant::now());
+            (stalls.unfinished).get_or_insert((card.device().index(), epoch, began));
         }
         moved
     }
 
     /// `None` while the work that was last waited for in vain goes on, and for a time after that.
     fn brief_timeout(&self) -> Option<Duration> {
-        let (timeout, unfinished) = {
-            let stalls = self.stalls.lock();
-            (stalls.backoff.timeout(Instant::now())?, stalls.unfinished)
-        };
-        if let Some((card, epoch)) = unfinished {
-            let (heap, _relaxed) = (self.cards.heap(card)?, self.contexts.driver().relax());
-            let is_fenced = || heap.with_pool(|pool| pool.fenced() >= epoch);
-            // A driver with no context fence cannot tell without waiting.
-            if !is_fenced() && heap.advance_fence(&self.contexts.fence_guard()?).is_ok() {
-                is_fenced().then_some(())?;
-            }
+        let timeout = self.stalls.lock().backoff.timeout(Instant::now())?;
+        self.stalled_for().is_none().then_some(timeout)
+    }
+
+    /// How long ago a wait began for work that has still not finished. It does not wait.
+    fn stalled_for(&self) -> Option<Duration> {
+        let (card, epoch, began) = self.stalls.lock().unfinished?;
+        let (heap, _relaxed) = (self.cards.heap(card)?, self.contexts.driver().relax());
+        let is_fenced = || heap.with_pool(|pool| pool.fenced() >= epoch);
+        // The fence under way may be an earlier one. A driver with no context fence cannot tell at all.
+        let advance = || Some(heap.advance_fence(&self.contexts.fence_guard()?).is_err());
+        if is_fenced() || advance() == Some(true) || is_fenced() {
             self.stalls.lock().unfinished = None;
+            return None;
         }
-        Some(timeout)
+        Some(began.elapsed())
     }
 
     fn stop_and_move(

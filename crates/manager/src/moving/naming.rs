@@ -14,6 +14,8 @@ use crate::card::Card;
 const SHORT_DIVISOR: u64 = 4;
 /// That is decided anew when the pool has changed by the card divided by this.
 const CHANGE_DIVISOR: u64 = 256;
+/// Pages that nothing has named come back only if they leave the card divided by this.
+const SPARE_DIVISOR: u64 = 16;
 /// No more of what the driver reports as free is ever taken to be unusable.
 const MOST_UNUSABLE_BYTES: u64 = 64 << 20;
 /// After a refusal, which may well come again at every launch, no page comes back for this long.
@@ -90,9 +92,18 @@ impl Mover {
         }
     }
 
-    /// Brings back what a compaction had to leave on the host, in a process that is not to spill.
+    /// Whether the card has room for all that is on the host, with some to spare.
+    pub fn has_room_for_all(&self, card: &Card) -> bool {
+        let host_bytes = card.usage().host_bytes;
+        host_bytes > 0 && {
+            let shortage = card.budget().shortage(0);
+            host_bytes + shortage.total_bytes / SPARE_DIVISOR <= shortage.free_bytes
+        }
+    }
+
+    /// Brings pages back, named or not, as far as there is room.
     pub fn bring_all_back(&self, card: &Card) {
-        if !self.cards.allowance().is_given() && card.usage().host_bytes > 0 {
+        if card.usage().host_bytes > 0 {
             self.bring_back(card, card.heap().with_pool(|pool| pool.host_pages()));
         }
     }

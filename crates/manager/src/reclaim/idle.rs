@@ -25,6 +25,9 @@ use crate::sync::thread::{self, JoinHandle};
 const BUSY_FACTOR: u32 = 10;
 /// However long a process keeps its free pages, it makes way once it has been idle for this long.
 const MAKE_WAY_AFTER: Duration = Duration::from_secs(1);
+/// Kernels may reach a block through pointers in device memory, and then nothing names it. So once a
+/// busy process has had room for this long, everything comes back.
+const BRING_BACK_AFTER: Duration = Duration::from_secs(2);
 
 pub(crate) struct IdleThread {
     /// `None` where there is to be no thread.
@@ -55,9 +58,18 @@ struct History {
     caches_emptied_at: Instant,
     /// By card.
     ages: HashMap<usize, Ages>,
-    /// By card: how much had moved to the host, and since when that figure has stood.
-    evictions: HashMap<usize, (u64, Instant)>,
+    on_host: HashMap<usize, OnHost>,
     past_their_limit: HashSet<usize>,
+}
+
+/// What is known of a card's host pages.
+#[derive(Default)]
+struct OnHost {
+    moved_out_bytes: u64,
+    /// When that figure last changed.
+    moved_at: Option<Instant>,
+    /// Since when the process has been at work with room on the card for them all.
+    has_room_since: Option<Instant>,
 }
 
 /// When each of a heap's epochs was fenced, oldest first. The pool itself has no clock.
@@ -127,7 +139,7 @@ impl Policy {
             blind: false,
             caches_emptied_at: Instant::now(),
             ages: HashMap::new(),
-            evictions: HashMap::new(),
+            on_host: HashMap::new(),
             past_their_limit: HashSet::new(),
         };
         let mut tick = || catch_unwind(AssertUnwindSafe(|| self.tick(&mut history))).is_ok();
@@ -243,18 +255,26 @@ impl Policy {
         idle || !has_work
     }
 
-    /// Cached host pages go as free pages do: when the process is idle, or has long had no use for them.
+    /// Brings back what no call will name, and lets cached host pages go as free pages do.
     fn tend_host_pages(&self, card: &Card, owed: bool, history: &mut History, now: Instant) {
         self.mover.decide_naming(card);
-        self.mover.bring_all_back(card);
-        let moved_bytes = card.moved_out_bytes();
-        let since = history.evictions.entry(card.device().index());
-        let since = since.or_insert((moved_bytes, now));
-        if since.0 != moved_bytes {
-            *since = (moved_bytes, now);
+        let on_host = history.on_host.entry(card.device().index()).or_default();
+        let moved_out_bytes = card.moved_out_bytes();
+        if std::mem::replace(&mut on_host.moved_out_bytes, moved_out_bytes) != moved_out_bytes {
+            (on_host.moved_at, on_host.has_room_since) = (Some(now), None);
         }
-        let is_idle = !history.active && now - history.busy_at >= self.keep;
-        if owed || is_idle || now - since.1 >= self.keep * BUSY_FACTOR {
+        let is_idle = !history.active && now - history.busy_at >= self.keep.min(MAKE_WAY_AFTER);
+        let has_room = !is_idle && self.mover.has_room_for_all(card);
+        on_host.has_room_since = has_room.then(|| on_host.has_room_since.unwrap_or(now));
+        let has_lasted = |since: Instant| history.active && now - since >= BRING_BACK_AFTER;
+        // With no allowance, only a compaction that has lost its room leaves pages on the host.
+        let is_due =
+            on_host.has_room_since.is_some_and(has_lasted) || !self.cards.allowance().is_given();
+        if is_due && !self.neighbours.is_short() {
+            self.mover.bring_all_back(card);
+        }
+        let is_unused = (on_host.moved_at).is_none_or(|at| now - at >= self.keep * BUSY_FACTOR);
+        if owed || is_unused || (is_idle && now - history.busy_at >= self.keep) {
             card.pages().release_host_cache(|| self.goes_on());
         }
     }

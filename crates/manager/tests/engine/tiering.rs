@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
+use std::time::Duration;
 
 use ebbtide_cuda::Stream;
 use ebbtide_manager::{Error, Free, Ordering};
@@ -274,6 +275,27 @@ fn only_a_process_that_may_spill_makes_way_and_only_as_far_as_asked() {
     let stats = program.check();
     assert_eq!((stats.spilled_bytes, stats.shortfall_bytes), (0, 0));
     assert!(!program.engine.is_naming());
+    program.finish();
+}
+
+#[test]
+fn what_nothing_names_comes_back_once_a_busy_process_has_room() {
+    let mut program = Program::with(|options| options.keep = Some(Duration::from_millis(400)));
+    program.allow_spill(128 * MIB);
+    program.allocate(SET_BYTES);
+    assert_eq!(program.make_way(u64::MAX), SET_BYTES);
+    eventually("the block is back", || {
+        let scratch = program.engine.allocate_on(None, 1000, Stream::LEGACY);
+        program
+            .engine
+            .free_on(scratch.unwrap(), Stream::LEGACY)
+            .unwrap();
+        program.stats().spilled_bytes == 0
+    });
+    eventually("the idle process has no host page", || {
+        host_page_bytes() == 0
+    });
+    program.engine.close();
     program.finish();
 }
 

@@ -4,6 +4,7 @@ mod cache;
 mod headroom;
 mod invariants;
 mod model;
+mod remap;
 #[path = "../../examples/scaling/scenarios.rs"]
 mod scenarios;
 mod tiering;

@@ -11,6 +11,7 @@ mod entry_points;
 mod faults;
 mod kernels;
 mod memory;
+mod moves;
 mod pages;
 mod pools;
 mod sharing;
