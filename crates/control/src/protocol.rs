@@ -105,8 +105,10 @@ pub struct Offer {
     pub pools_bytes: u64,
     /// From the frameworks' caches. Any part of this may turn out to be live.
     pub caches_bytes: u64,
-    /// Live memory that it would move to the host, if asked to make way.
+    /// Live memory that it could move to the host, if asked to make way.
     pub movable_bytes: u64,
+    /// It is not idle, and makes way only if asked to even so.
+    pub busy: bool,
     /// It is short of memory itself, and empties its caches for no one else until that is over.
     pub short: bool,
 }

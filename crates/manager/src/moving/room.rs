@@ -22,7 +22,8 @@ impl Mover {
 
     /// The most that could go to the host now, wholly free pages apart.
     pub fn evictable_bytes(&self, card: &Card) -> u64 {
-        match self.gate().map_or(0, |_| card.host_room_bytes()) {
+        let gate = self.gate().filter(|_| self.cards.allowance().is_given());
+        match gate.map_or(0, |_| card.host_room_bytes()) {
             0 => 0,
             room_bytes => room_bytes.min(self.victims(card).bytes()),
         }

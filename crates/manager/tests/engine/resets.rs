@@ -5,6 +5,7 @@ use ebbtide_cuda::{Event, OwnedStream, Stream};
 use ebbtide_manager::{Free, Ordering};
 use ebbtide_testkit::{Hold, MIB};
 
+use crate::mover::Program;
 use crate::pattern::Patterned;
 use crate::rig::{OnStreams, Rig, SMALL_CARD, driver};
 
@@ -116,4 +117,15 @@ fn the_programs_new_events_are_left_alone_after_a_reset(hooked: bool) {
     rig.assert_all_comes_back();
     drop(rig.engine);
     assert!(events.iter().all(|event| event.is_done() == Ok(true)));
+}
+
+#[test]
+fn pages_that_are_on_the_host_at_a_reset_come_back_in_the_next_context() {
+    let mut program = Program::spilling(true, 64 * MIB, 64 * MIB);
+    let block = program.allocate(8 * MIB);
+    assert_eq!(program.make_way(u64::MAX), 8 * MIB);
+    reset(&program);
+    program.name(&[block]);
+    assert_eq!(program.stats().moved_back_bytes, 8 * MIB);
+    program.finish();
 }

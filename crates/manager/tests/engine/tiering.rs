@@ -1,5 +1,6 @@
 //! With an allowance of host memory, what is in use is on the card and the rest waits on the host.
 
+use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
@@ -224,6 +225,25 @@ fn a_kernel_that_spins_is_waited_for_once() {
         new.iter().all(|&it| program.spilled_bytes(it) == 0)
     });
     assert!(program.spilled_bytes(old) >= 40 * MIB);
+    program.finish();
+}
+
+#[test]
+fn nothing_moves_while_a_thread_is_in_the_driver() {
+    let mut program = Program::spilling(true, CARD_BYTES, 128 * MIB);
+    program.allocate(8 * MIB);
+    let (gate, turns) = (program.gate, &Barrier::new(2));
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            let _pass = gate.pass();
+            (0..2).for_each(|_| _ = turns.wait());
+        });
+        turns.wait();
+        let released_bytes = program.make_way(u64::MAX);
+        turns.wait();
+        assert_eq!(released_bytes, 0);
+    });
+    eventually("it makes way", || program.make_way(u64::MAX) == 8 * MIB);
     program.finish();
 }
 

@@ -67,6 +67,13 @@ def test_a_newcomer_gets_way_made_for_its_context(house):
     assert holder("used_mib") < MOST
 
 
+def test_a_process_under_the_same_limit_makes_way_for_a_context_at_once(house):
+    run = house.run(limit="512MiB", spill="1GiB")
+    holder = house.tenant(run).holding(600, "ordered")
+    assert house.newcomer(run)("enter", 0) == 0
+    assert holder("used_mib") <= 512 - CONTEXT_MIB and holder("drop") == 0
+
+
 def test_no_way_is_made_where_it_could_not_be_enough(house):
     holder = house.tenant(house.run(spill="512MiB")).holding(MOST, "ordered")
     asker, room_mib = house.tenant(), CARD_MIB - MOST - 2 * CONTEXT_MIB

@@ -36,6 +36,8 @@ pub(super) struct Want {
     pub missing_bytes: u64,
     /// For a limit, those who share it. For the card, anyone.
     pub from: Option<Vec<u32>>,
+    /// Whether they are to make way even while they work.
+    pub even_if_busy: bool,
 }
 
 impl Want {
@@ -43,10 +45,14 @@ impl Want {
         (self.from.as_ref()).is_none_or(|pids| pids.contains(&peer.pid))
     }
 
+    fn movable_bytes(&self, (peer, offer): &(Peer, Offer)) -> u64 {
+        offer.movable_bytes * u64::from(self.concerns(peer) && (self.even_if_busy || !offer.busy))
+    }
+
     fn could_be_met(&self, offers: &[(Peer, Offer)]) -> bool {
         let offers = offers.iter().filter(|(peer, _)| self.concerns(peer));
-        let parts = offers
-            .flat_map(|(_, offer)| [offer.pools_bytes, offer.caches_bytes, offer.movable_bytes]);
+        let parts =
+            offers.flat_map(|it| [it.1.pools_bytes, it.1.caches_bytes, self.movable_bytes(it)]);
         match parts.fold(0, u64::saturating_add) {
             0 => self.missing_bytes == 0,
             offered_bytes => self.missing_bytes <= offered_bytes.saturating_add(MARGIN_BYTES),
@@ -159,15 +165,23 @@ fn have_way_made(
     wants: impl Fn() -> Option<Vec<Want>>,
     retry: &mut impl FnMut() -> bool,
 ) -> bool {
-    if offered.iter().all(|(_, offer)| offer.movable_bytes == 0) {
+    let would_move = |it: &(Peer, Offer)| {
+        it.1.movable_bytes > 0
+            && wants()
+                .iter()
+                .flatten()
+                .any(|want| want.movable_bytes(it) > 0)
+    };
+    if !offered.iter().any(would_move) {
         return false;
     }
     // What they offered before their trims may have turned out to be live.
     let mut offered = offers(offered.iter().map(|(peer, _)| peer.clone()), uuid);
     (offered.iter_mut()).for_each(|(_, offer)| (offer.pools_bytes, offer.caches_bytes) = (0, 0));
+    offered.retain(would_move);
     offered.sort_by_key(|(_, offer)| offer.movable_bytes);
     let mut margin_bytes = MARGIN_BYTES;
-    while let Some((peer, offer)) = offered.last().cloned().filter(|it| it.1.movable_bytes > 0) {
+    while let Some((peer, offer)) = offered.last().cloned() {
         let could_be_met = |wants: &Vec<Want>| wants.iter().all(|it| it.could_be_met(&offered));
         let Some(wants) = wants().filter(|it| process::is_running() && could_be_met(it)) else {
             break;
@@ -178,7 +192,7 @@ fn have_way_made(
             let request = Request::MakeWay {
                 uuid: Some(uuid.into()),
                 bytes: (missing_bytes + margin_bytes).min(MOST_MOVED_BYTES),
-                even_if_busy: false,
+                even_if_busy: wants.iter().any(|want| want.even_if_busy),
             };
             let outcomes = Calls::<Trimmed>::start([peer.clone()], &request).finish(STAGE_TIMEOUT);
             (outcomes

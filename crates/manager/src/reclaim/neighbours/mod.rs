@@ -79,9 +79,8 @@ impl Neighbours {
         self.idle.store(is_idle, Ordering::Relaxed);
     }
 
-    fn may_make_way(&self, even_if_busy: bool) -> bool {
-        let is_idle = self.idle.load(Ordering::Relaxed) && !self.is_short();
-        self.cards.allowance().is_given() && (is_idle || even_if_busy)
+    fn is_busy(&self) -> bool {
+        !self.idle.load(Ordering::Relaxed) || self.is_short()
     }
 
     fn may_ask(&self) -> bool {
@@ -94,7 +93,8 @@ impl Neighbours {
         self.may_ask() && asking::ask(uuid, &self.timed_out_at, wants, retry)
     }
 
-    /// The same of those who share a limit, for memory that the driver has not been asked for.
+    /// The same of those who share a limit, for memory that the driver has not been asked for. A
+    /// context cannot spill, so even a busy one makes way.
     pub(super) fn ask_siblings(
         &self,
         card: &Card,
@@ -105,6 +105,7 @@ impl Neighbours {
             let wants = card.budget().publish().into_iter().map(|standing| Want {
                 missing_bytes: bytes.saturating_sub(standing.left_bytes()),
                 from: Some(standing.others.pids),
+                even_if_busy: true,
             });
             Some(wants.collect())
         };
@@ -166,12 +167,11 @@ impl Neighbours {
             // A framework's cache is made of blocks that no stream orders.
             let caches_bytes =
                 (self.frameworks.exist()).then(|| usage.live_bytes - usage.ordered_bytes);
-            let movable_bytes =
-                (self.may_make_way(false)).then(|| self.mover.evictable_bytes(card));
             Offer {
                 pools_bytes: pool_bytes.unwrap_or(0) + driver_bytes.unwrap_or(0),
                 caches_bytes: caches_bytes.unwrap_or(0),
-                movable_bytes: movable_bytes.unwrap_or(0),
+                movable_bytes: self.mover.evictable_bytes(card),
+                busy: self.is_busy(),
                 short: self.is_short(),
             }
         };
@@ -223,7 +223,7 @@ impl Neighbours {
             };
             process::in_background(|| self.mover.make_way(card, bytes, wait))
         };
-        let cards = (self.cards.iter().filter(named)).filter(|_| self.may_make_way(even_if_busy));
+        let cards = (self.cards.iter().filter(named)).filter(|_| even_if_busy || !self.is_busy());
         Trimmed {
             released_bytes: cards.filter_map(make_way).sum(),
             ..Trimmed::default()
@@ -252,10 +252,12 @@ fn wants(card: &Card, bytes: u64, more_bytes: u64) -> Option<Vec<Want>> {
     let limits = limits.map(|standing| Want {
         missing_bytes: missing(standing.left_bytes()),
         from: Some(standing.others.pids),
+        even_if_busy: false,
     });
     let whole_card = (bytes == 0 || free_bytes.is_none_or(is_close)).then(|| Want {
         missing_bytes: free_bytes.map_or(0, missing),
         from: None,
+        even_if_busy: false,
     });
     Some(limits.chain(whole_card).collect())
 }
