@@ -54,15 +54,17 @@ struct gauge {
 static struct gauge gauges[8];
 
 /* `span_bytes` is the distance between the ends of the large blocks of the round. It goes by chance,
- * where addresses that were never used again would add up to many times `room_bytes` a round. */
-static void read_gauges(int round, long long span_bytes, long long room_bytes) {
+ * where addresses that were never used again would add up to many times `room_bytes` a round.
+ * A move that is under way may have reserved `scratch_bytes` of addresses. */
+static void read_gauges(int round, long long span_bytes, long long room_bytes,
+                        long long scratch_bytes) {
   struct {
     const char *name;
     long long allowance, reading;
   } now[COUNT(gauges)] = {
       {"host_bytes", 8 * MiB, status_figure("RssAnon:") * KiB},
-      {"host_address_bytes", 256 * MiB, status_figure("VmSize:") * KiB},
-      {"reserved_bytes", 0, tapped ? tapped->reserved_bytes : 0},
+      {"host_address_bytes", 256 * MiB + scratch_bytes, status_figure("VmSize:") * KiB},
+      {"reserved_bytes", scratch_bytes, tapped ? tapped->reserved_bytes : 0},
       {"span_bytes", 8 * room_bytes, tapped ? span_bytes : 0},
       /* The lanes of threads that have ended are swept in batches. */
       {"events", 64, tapped ? tapped->events : 0},

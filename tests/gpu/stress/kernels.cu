@@ -31,3 +31,8 @@ extern "C" __global__ void check(const volatile unsigned *block, size_t words, u
     return;
   }
 }
+
+extern "C" __global__ void spin(const volatile unsigned *flag) {
+  while (!*flag) {
+  }
+}

@@ -1,14 +1,17 @@
 """Builds the stress program, and runs it while `ebbtide trim` keeps interrupting."""
 
 import json
+import os
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
-from support import EBBTIDE
-from support.processes import Outcome, run
+from support import EBBTIDE, MIB
+from support.control import forcing_moves
+from support.nvml import nvml
+from support.processes import CONTROL_VARIABLE, Outcome, run
 from support.toolkit import nvcc
 
 HERE = Path(__file__).parent
@@ -66,6 +69,21 @@ def stress(card, seconds, pool="auto", env=None, tool=None):
         return Run(card.run_bare(*command, env=env), [])
     launcher = card.launcher(pool=pool, keep="50ms", limit="288MiB" if card.simulate else "1792MiB")
     command = [*launcher, *tool, *command, "under_a_tool"] if tool else [*launcher, *command]
+    return _run_while_trimming(command, env, seconds)
+
+
+def stress_with_moves(card, seconds, env=None):
+    """More is live than fits, and pages are also forced off the card from outside."""
+    command = [_program(card.programs, tapped=True), "move", seconds, *kernels(card)]
+    # The limit has the context of a second process in it, which only NVML tells from the first's.
+    limit_mib = 224 if card.simulate else 2560
+    env = (env or {}) | (nvml(card.programs, "process") if card.simulate else {})
+    launcher = card.launcher(keep="50ms", limit=f"{limit_mib}MiB", spill=f"{4 * limit_mib}MiB")
+    with forcing_moves(os.environ[CONTROL_VARIABLE], limit_mib * MIB // 2, pause_s=0.1):
+        return _run_while_trimming([*launcher, *command], env, seconds)
+
+
+def _run_while_trimming(command, env, seconds):
     trims_bytes = []
     with ThreadPoolExecutor(1) as background:
         running = background.submit(run, command, env, seconds + GRACE_S)

@@ -1,20 +1,29 @@
 /* Threads, short-lived streams, long kernels and captures, under a tight limit.
  *
  *   stress churn SECONDS [KERNELS] [under_a_tool]
+ *   stress move SECONDS [KERNELS]
  *
  * It goes in rounds, each with new threads, and reads its gauges between them. A few blocks live on
- * from round to round, so that the pool never starts afresh. STRESS_SEED varies the steps. */
+ * from round to round, so that the pool never starts afresh. STRESS_SEED varies the steps.
+ *
+ * `move` is for --spill. It keeps more alive than fits, and adds what moving.h has. With
+ * STRESS_SKIP_GATE set, the calls that write and check blocks skip the launch gate. */
 #include <malloc.h>
 
 #include "growth.h"
+#include "moving.h"
+#include "unhook.h"
 #include "worker.h"
 
 #define HANG_S 60
+/* A kernel that spins stops every thread until a move has timed out, so few rounds have one. */
+#define ROUNDS_FOR_EACH_SPIN 6
 #define ROOM_WITHOUT_EBBTIDE (256 * MiB)
 
 /* The last is the main thread. */
-static struct worker workers[WORKERS + 1];
-static struct worker *const director = &workers[WORKERS];
+static struct worker workers[WORKERS + 2];
+static struct worker *const rewriter = &workers[WORKERS], *const director = &workers[WORKERS + 1];
+static bool moves_pages;
 static double round_end_s;
 static pthread_barrier_t all_done;
 static atomic_bool finished;
@@ -42,12 +51,27 @@ static void *work(void *worker) {
   return NULL;
 }
 
+static void *rewrite(void *done) { return rewrite_until(rewriter, done), NULL; }
+
+static void work_beside_the_workers(void) {
+  atomic_bool done = false;
+  ebbtide_stats before = stats();
+  pthread_t thread = spawn(rewrite, &done);
+  share_and_replay_until(director, round_end_s, tally.rounds % ROUNDS_FOR_EACH_SPIN == 1);
+  begin(director, NULL);
+  done = true;
+  join(thread);
+  tally.rounds_with_moves += stats().moved_out_bytes > before.moved_out_bytes &&
+                             stats().moved_back_bytes > before.moved_back_bytes;
+}
+
 /* Returns the distance between the ends of its large blocks. */
 static size_t play_round(double seconds) {
   pthread_t threads[WORKERS];
   round_end_s = now_s() + seconds;
   begin(director, NULL);
   for (int i = 0; i < WORKERS; i++) threads[i] = spawn(work, &workers[i]);
+  if (moves_pages) work_beside_the_workers();
   CUdeviceptr lowest = -1, highest = 0;
   for (int i = 0; i < WORKERS; i++) {
     join(threads[i]);
@@ -58,6 +82,7 @@ static size_t play_round(double seconds) {
   CHECK(cuCtxSynchronize());
   CHECK(cuDeviceGraphMemTrim(0));
   expect_no_wrong_value();
+  tally.rounds++;
   return highest - lowest;
 }
 
@@ -66,7 +91,8 @@ static size_t measure_room(void) {
   ebbtide_stats now = stats();
   EXPECT(now.limit_bytes != EBBTIDE_NO_LIMIT);
   EXPECT_THAT(now.limit_bytes, >=, now.context_bytes + 128 * MiB);
-  return now.limit_bytes - now.context_bytes;
+  size_t bytes = now.limit_bytes - now.context_bytes;
+  return moves_pages ? bytes / 2 * 3 : bytes;
 }
 
 /* However the round has left the pool, nearly all that is free serves one request, and no more. */
@@ -107,16 +133,19 @@ static void print_tally(void) {
 #define SHOW(name) printf(" " #name "=%lld", (long long)tally.name)
   printf("total: room_bytes=%zu", room_bytes);
   SHOW(blocks), SHOW(bytes), SHOW(refusals), SHOW(streams), SHOW(long_kernels), SHOW(handovers);
-  SHOW(plain_blocks), SHOW(captures), SHOW(broken_captures);
+  SHOW(plain_blocks), SHOW(captures), SHOW(broken_captures), SHOW(rounds);
+  if (moves_pages) {
+    SHOW(rounds_with_moves), SHOW(rewrites), SHOW(replays), SHOW(loans), SHOW(spins);
+#define SHOW_FIGURE(name) printf(" " #name "=%lld", (long long)stats().name)
+    SHOW_FIGURE(moved_out_bytes), SHOW_FIGURE(moved_back_bytes), SHOW_FIGURE(compacted_bytes);
+    SHOW_FIGURE(moving_ns);
+  }
   printf(" peak_held_bytes=%llu\n", managed() ? (unsigned long long)stats().peak_held_bytes : 0);
 }
 
-/* A kernel's first launch loads it, and may wait for the whole context. */
-static void warm_up(void) {
-  struct block block = {alloc_plain(MiB), MiB / 4, ++last_seed};
-  fill(block, NULL);
-  check(block, 1, NULL);
-  CHECK(cuMemFree(block.address));
+static void skip_the_gate(void) {
+  if (fill_kernel) return unhook(FIND(RTLD_DEFAULT, cuLaunchKernel));
+  unhook(cuMemsetD32Async), unhook(cuMemcpyDtoHAsync), unhook(cuLaunchHostFunc);
 }
 
 static void churn(void) {
@@ -127,12 +156,17 @@ static void churn(void) {
   /* Each further arena would take 64 MiB of addresses, whenever two threads first collide. */
   mallopt(M_ARENA_MAX, 2);
   CHECK(pthread_barrier_init(&all_done, NULL, WORKERS));
-  for (int i = 0; i < WORKERS; i++) workers[i].random = atoi(getenv("STRESS_SEED") ?: "1") * 64 + i;
+  for (int i = 0; i < COUNT(workers); i++)
+    workers[i].random = atoi(getenv("STRESS_SEED") ?: "1") * 64 + i;
+  if (moves_pages) start_guest(arguments[1]);
   start();
   prepare_work(arguments[1]);
   pthread_t watchdog = spawn(watch, NULL);
   begin(director, "warming up");
   warm_up();
+  room_bytes = measure_room();
+  if (moves_pages) prepare_moving(director, rewriter);
+  if (getenv("STRESS_SKIP_GATE")) skip_the_gate();
 
   /* What does not corrupt memory is judged at the end, so that one run shows all of it. */
   bool never_refused_falsely = true;
@@ -140,13 +174,14 @@ static void churn(void) {
   for (int round = 0; round < rounds; round++) {
     room_bytes = measure_room();
     size_t span_bytes = play_round(began_s + seconds * (round + 1) / rounds - now_s());
-    if (managed()) never_refused_falsely &= free_memory_serves_one_block();
+    if (managed() && !moves_pages) never_refused_falsely &= free_memory_serves_one_block();
     trim();
-    read_gauges(round, span_bytes, room_bytes);
+    read_gauges(round, span_bytes, room_bytes, moves_pages ? room_bytes : 0);
   }
   print_tally();
   /* A tool's own records grow with every launch. */
   bool grown = !given("under_a_tool") && report_growth(rounds);
+  if (moves_pages) finish_moving();
   expect_everything_back();
   finished = true;
   join(watchdog);
@@ -156,4 +191,9 @@ static void churn(void) {
   EXPECT_THAT(tally.refusals, <=, tally.blocks / 50);
 }
 
-MAIN(SCENARIO(churn))
+static void move(void) {
+  moves_pages = true;
+  churn();
+}
+
+MAIN(SCENARIO(churn), SCENARIO(move), SCENARIO(guest))

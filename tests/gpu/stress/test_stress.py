@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from .runner import stress
+from .runner import stress, stress_with_moves
 
 # A kernel that finds its block unmapped gives CUDA_ERROR_ILLEGAL_ADDRESS.
 CORRUPTION = re.compile(r"wrong value at 0x|but got 700 and 0")
@@ -38,3 +38,19 @@ def test_it_catches_events_leaked_on_purpose(simulated):
     result = stress(simulated, 0.5, env={"STRESS_DROP": "cuEventDestroy_v2"})
     assert result.outcome.status != 0, str(result)
     assert "growth in events" in result.outcome.stderr, str(result)
+
+
+def test_nothing_goes_wrong_while_pages_move(card, record_property):
+    result = stress_with_moves(card, 1 if card.simulate else 12)
+    print(result)
+    result.outcome.passed()
+    done = ("captures", "replays", "rewrites", "loans", "spins", "moved_back_bytes")
+    assert all(result.totals[name] for name in done)
+    record_property("totals", result.totals)
+
+
+def test_it_catches_a_launch_that_skips_the_gate_while_pages_move(card, record_property):
+    result = stress_with_moves(card, 40, env={"STRESS_SKIP_GATE": 1})
+    assert result.outcome.status != 0, str(result)
+    assert CORRUPTION.search(result.outcome.stderr), str(result)
+    record_property("caught", result.outcome.messages[-1])

@@ -21,7 +21,7 @@ struct sample {
 /* Far more than can be queued at once, since every thread keeps waiting for its stream. */
 #define SAMPLES 32768
 
-static CUfunction fill_kernel, check_kernel;
+static CUfunction fill_kernel, check_kernel, spin_kernel;
 static struct wrong_value *wrong_value;
 static struct sample *samples;
 
@@ -42,6 +42,7 @@ static void prepare_work(const char *kernels) {
   CHECK(FIND(RTLD_DEFAULT, cuModuleLoad)(&module, kernels));
   CHECK(FIND(RTLD_DEFAULT, cuModuleGetFunction)(&fill_kernel, module, "fill"));
   CHECK(FIND(RTLD_DEFAULT, cuModuleGetFunction)(&check_kernel, module, "check"));
+  CHECK(FIND(RTLD_DEFAULT, cuModuleGetFunction)(&spin_kernel, module, "spin"));
 }
 
 /* The grid is small, so that every thread's kernel can run at once. */
@@ -91,6 +92,19 @@ static void check(struct block block, unsigned delay_ms, CUstream stream) {
     CHECK(cuMemcpyDtoHAsync(&sample->found, sample->address, 4, stream));
     CHECK(cuLaunchHostFunc(stream, compare, sample));
   }
+}
+
+static inline void CUDA_CB await_flag(void *flag) {
+  while (!*(volatile unsigned *)flag) nap_ms(1);
+}
+
+/* The flag is in pinned host memory. */
+static inline void spin_until_set(volatile unsigned *flag, CUstream stream) {
+  if (spin_kernel)
+    CHECK(FIND(RTLD_DEFAULT, cuLaunchKernel)(spin_kernel, 1, 1, 1, 1, 1, 1, 0, stream,
+                                             (void *[]){&flag}, 0));
+  else
+    CHECK(cuLaunchHostFunc(stream, await_flag, (void *)flag));
 }
 
 static void expect_no_wrong_value(void) {

@@ -25,7 +25,7 @@ struct parcel {
 
 static struct {
   atomic_llong blocks, bytes, refusals, streams, long_kernels, handovers, plain_blocks, captures,
-      broken_captures;
+      broken_captures, rewrites, replays, loans, spins, rounds, rounds_with_moves;
 } tally;
 
 static size_t room_bytes;
@@ -80,6 +80,14 @@ static void drop(struct block *block, unsigned delay_ms, CUstream stream) {
   CHECK(cuMemFreeAsync(block->address, stream));
   live_bytes -= 4 * block->words;
   *block = (struct block){0};
+}
+
+/* A kernel's first launch loads it, and may wait for the whole context. */
+static void warm_up(void) {
+  struct block block = {alloc_plain(MiB), MiB / 4, ++last_seed};
+  fill(block, NULL);
+  check(block, 1, NULL);
+  CHECK(cuMemFree(block.address));
 }
 
 static CUevent mark(CUstream stream) {
@@ -204,11 +212,15 @@ static void step(struct worker *self) {
   steps[i].run(self, &self->slots[below(self, COUNT(self->slots))]);
 }
 
-static void work_until(struct worker *self, double end_s) {
-  CHECK(cuCtxSetCurrent(context));
-  /* Or else its waits would invalidate other threads' global captures. */
+/* Or else this thread's waits would invalidate other threads' global captures. */
+static void relax(void) {
   CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
   CHECK(cuThreadExchangeStreamCaptureMode(&mode));
+}
+
+static void work_until(struct worker *self, double end_s) {
+  CHECK(cuCtxSetCurrent(context));
+  relax();
   self->lowest = self->highest = 0;
   open_stream(self);
   /* However busy the machine, a round has enough steps to mean something. */
