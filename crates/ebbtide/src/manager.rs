@@ -62,6 +62,7 @@ pub struct Builder {
     card: usize,
     keep: Option<Duration>,
     capacity_bytes: Option<u64>,
+    compacts: bool,
 }
 
 impl Builder {
@@ -87,6 +88,19 @@ impl Builder {
         }
     }
 
+    /// For `ebbtide demo`. Lets a pool of its own move live pages, as `ebbtide run` does.
+    ///
+    /// # Safety
+    /// No hook keeps work out of a move. So while a request is under way, no other thread may submit
+    /// work that uses the pool's blocks, and nothing may be captured.
+    #[doc(hidden)]
+    pub unsafe fn compacts(self) -> Self {
+        Self {
+            compacts: true,
+            ..self
+        }
+    }
+
     /// Opens the card.
     pub fn build(self) -> Result<Manager, Error> {
         let (driver, card) = (driver()?, self.card);
@@ -108,6 +122,7 @@ impl Builder {
         let options = Options {
             keep: self.keep,
             capacity_bytes: self.capacity_bytes,
+            launch_gate: self.compacts.then(|| &*Box::leak(Box::default())),
             ..Options::default()
         };
         let backend: Box<dyn Backend> = match Preloaded::find() {
@@ -143,6 +158,7 @@ impl Manager {
             card,
             keep: None,
             capacity_bytes: None,
+            compacts: false,
         }
     }
 

@@ -15,6 +15,8 @@ pub struct Case {
     pub title: &'static str,
     /// Each side gets the budget divided by this.
     pub share_of_budget: u64,
+    /// Whether live pages may move. It must not stream, since that copies on other threads.
+    pub compacts: bool,
     /// What happens with a given budget, in lines of 50 columns at most. The outcomes are shown
     /// beside the last.
     pub steps: fn(u64) -> String,
@@ -49,6 +51,8 @@ impl fmt::Display for Outcome {
 const WAIT: Duration = Duration::from_secs(2);
 const SURVIVOR_BYTES: u64 = 2 << 20;
 const PIECES: u64 = 60;
+/// Smaller than the pages under a huge block.
+const SMALL_PIECE_BYTES: u64 = 6 << 20;
 const OVERSIZE: u64 = 4;
 
 fn piece_bytes(budget_bytes: u64) -> u64 {
@@ -69,6 +73,7 @@ pub const CASES: &[Case] = &[
         name: "give_back",
         title: "Freed memory comes back by itself",
         share_of_budget: 1,
+        compacts: false,
         steps: |budget| {
             let (huge, wait) = (Bytes(huge_bytes(budget)), WAIT.as_secs());
             format!("Allocate {huge} and free it. Held {wait} s later:")
@@ -79,6 +84,7 @@ pub const CASES: &[Case] = &[
         name: "survivor",
         title: "A small block does not pin a large one",
         share_of_budget: 1,
+        compacts: false,
         steps: |budget| {
             let (huge, survivor) = (Bytes(huge_bytes(budget)), Bytes(SURVIVOR_BYTES));
             format!("Free {huge}, then allocate {survivor}.\nHeld after emptying the cache:")
@@ -89,6 +95,7 @@ pub const CASES: &[Case] = &[
         name: "fragments",
         title: "Scattered free memory serves one large request",
         share_of_budget: 1,
+        compacts: false,
         steps: |budget| {
             format!(
                 "Free {}, reuse it as {PIECES} blocks of {},\n\
@@ -98,13 +105,30 @@ pub const CASES: &[Case] = &[
                 Bytes(request_bytes(budget))
             )
         },
-        run: fragments,
+        run: |side| fragments(side, piece_bytes(side.budget_bytes)),
+    },
+    Case {
+        name: "compaction",
+        title: "So do holes smaller than a page: live data moves",
+        // The kept blocks are copied, which a simulated card is slow at.
+        share_of_budget: 4,
+        compacts: true,
+        steps: |budget| {
+            format!(
+                "With only {}, the same with blocks of\n{}. Ask for {}:",
+                Bytes(budget),
+                Bytes(SMALL_PIECE_BYTES),
+                Bytes(request_bytes(budget))
+            )
+        },
+        run: |side| fragments(side, SMALL_PIECE_BYTES),
     },
     Case {
         name: "streaming",
         title: "Data larger than the card streams through it",
         // Every byte really moves, which a simulated card is slow at.
         share_of_budget: 16,
+        compacts: false,
         steps: |budget| {
             let (budget, data) = (Bytes(budget), Bytes(OVERSIZE * budget));
             format!("With only {budget}, read {data} of rows:")
@@ -144,9 +168,10 @@ fn survivor(side: &mut Side) -> Result<Outcome, Failure> {
 
 /// The huge block matters: pieces that each came from the driver could each go back to it, and a
 /// caching allocator would then succeed too.
-fn fragments(side: &mut Side) -> Result<Outcome, Failure> {
+fn fragments(side: &mut Side, piece_bytes: u64) -> Result<Outcome, Failure> {
     drop_a_huge_block(side)?;
-    let pieces = (0..PIECES).map(|_| side.alloc(piece_bytes(side.budget_bytes)));
+    let count = huge_bytes(side.budget_bytes) / piece_bytes;
+    let pieces = (0..count).map(|_| side.alloc(piece_bytes));
     let pieces = pieces.collect::<Result<Vec<_>, _>>()?;
     let mut kept = Vec::new();
     for (index, piece) in pieces.into_iter().enumerate() {

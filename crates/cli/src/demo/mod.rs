@@ -58,7 +58,7 @@ pub fn main(args: Args) -> Result<(), Failure> {
             title: case.title,
             steps: (case.steps)(share_bytes),
             without: run(Box::new(Caching::new(card.driver, share_bytes)))?,
-            with: run(Box::new(Pool::new(share_bytes)?))?,
+            with: run(Box::new(Pool::new(share_bytes, case.compacts)?))?,
         });
     }
     let report = Report {
@@ -86,7 +86,7 @@ fn budget(free_bytes: u64) -> Result<u64, Failure> {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fn line(f: &mut fmt::Formatter<'_>, text: &str, without: &str, with: &str) -> fmt::Result {
-            let line = format!("{text:<52}{without:>14}{with:>13}");
+            let line = format!("{text:<51}{without:>14}{with:>14}");
             writeln!(f, "{}", line.trim_end())
         }
         let budget = Bytes(self.budget_bytes);

@@ -161,8 +161,12 @@ pub struct Pool {
 
 impl Pool {
     /// With the defaults of `ebbtide run`.
-    pub fn new(budget_bytes: u64) -> Result<Self, Failure> {
-        let builder = Manager::builder(0).keep(Settings::default().keep);
+    pub fn new(budget_bytes: u64, compacts: bool) -> Result<Self, Failure> {
+        let mut builder = Manager::builder(0).keep(Settings::default().keep);
+        if compacts {
+            // SAFETY: such a case does all of its work on this thread, and captures nothing.
+            builder = unsafe { builder.compacts() };
+        }
         let manager = builder.capacity(budget_bytes).build()?;
         Ok(Self {
             buffers: HashMap::new(),

@@ -22,7 +22,11 @@ fn ebbtide_wins_each_case_within_a_budget_that_suits_the_card() {
     }
     assert!(held("survivor", "with") >= 2 << 20, "{report}");
     for (side, fits) in [("without", false), ("with", true)] {
-        for (name, most) in [("fragments", budget), ("streaming", budget / 16)] {
+        for (name, most) in [
+            ("fragments", budget),
+            ("compaction", budget / 4),
+            ("streaming", budget / 16),
+        ] {
             assert_eq!(case(name)[side]["fits"], fits, "{report}");
             assert_eq!(case(name)[side]["intact"], true, "{report}");
             assert!(held(name, side) <= most, "{report}");
