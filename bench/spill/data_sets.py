@@ -71,7 +71,7 @@ def switch(shares: tuple[float, float], arrays: int) -> None:
     old, new = (_data_set(nbytes, arrays) for nbytes in sizes)
     print_row(f"{title}: the new set", new_ms, _passes(new), 2, 1.1, max)
     print_row(f"{title}: back to the old set", old_ms, _passes(old), 3, 1.1, max)
-    print_row(f"{title}: both, against fixed placement", fixed_ms, _passes(old + new), 1, 1.2)
+    print_row(f"{title}: both, against fixed placement", fixed_ms, _passes(old + new), 3, 1.2)
     _check(old + new, 2 * PASSES)
 
 

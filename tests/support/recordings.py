@@ -3,7 +3,7 @@
 import binascii
 import struct
 
-HEADER, CARD, FRAME, SITE, ALLOCATE, FREE, FAILURE, MARK, SAMPLE, END = range(1, 11)
+HEADER, CARD, FRAME, SITE, ALLOCATE, FREE, FAILURE, MARK, SAMPLE, END, MOVES = range(1, 12)
 
 
 def field(value):

@@ -2,11 +2,11 @@
 
 import pytest
 
-from support import EBBTIDE, MIB, ROOT
+from support import EBBTIDE, MIB, ROOT, recordings
 from support.browser import CHROMIUM, open_browser
 from support.needs import lacks_a_tool
 from support.processes import run
-from support.recordings import ALLOCATE, CARD, END, FRAME, HEADER, MARK, SITE, recording
+from support.recordings import ALLOCATE, CARD, END, FRAME, HEADER, MARK, MOVES, SITE, recording
 
 SAMPLE = ROOT / "crates/ledger/samples/version-1.ebbtide"
 HOSTILE = "</script><!--<img src=x onerror=alert(1)>\"'&amp;${x}{data}"
@@ -79,6 +79,25 @@ def test_it_follows_the_theme_and_fits_a_narrow_window(tab, show):
     tab.prefer("dark")
     tab.value("null")
     assert all(old != new for old, new in zip(light, tab.value(looks), strict=True))
+
+
+def test_a_spill_is_a_finding_and_a_line_of_the_timeline(tab, show, tmp_path):
+    (tmp_path / "spills").write_bytes(
+        recording(
+            (HEADER, "", 0, 1, "", 0, "", 0),
+            (CARD, 0, "", 1024 * MIB),
+            (recordings.SAMPLE, 1000, 0, 1000 * MIB, 0, 0),
+            (MOVES, 0, *(mib * MIB for mib in (100, 200, 300, 200, 0)), 10**9, 150 * MIB),
+            (END, 1000),
+        )
+    )
+    show(tmp_path / "spills")
+    assert tab.texts("#findings p") == [
+        "The program needed 150.0 MiB more GPU memory, and up to 200.0 MiB spilled to the host. "
+        "Moving pages took 1.0 s: 300.0 MiB to the host, 200.0 MiB back."
+    ]
+    tab.click(".u-over")
+    assert tab.texts("#legend li") == ["held1000.0 MiB", "spilled100.0 MiB"]
 
 
 def test_hostile_names_stay_text(tab, show, tmp_path):

@@ -165,6 +165,8 @@ pub struct Block {
     pub address: u64,
     /// Its size.
     pub size_bytes: u64,
+    /// How much of it is in host memory.
+    pub spilled_bytes: u64,
     /// Its index in [`CardAccount::sites`].
     pub site: usize,
 }

@@ -13,7 +13,7 @@ use ebbtide_os::process;
 use ebbtide_sites::SiteId;
 use foldhash::HashMap;
 
-use super::snapshot::Snapshot;
+use super::snapshot::{Listed, Snapshot};
 use crate::frameworks::python;
 use crate::frameworks::torch::{self, PrivatePool};
 use crate::load;
@@ -246,10 +246,11 @@ fn lines(snapshot: &Snapshot) -> (Vec<Line>, Vec<Block>) {
     let index: HashMap<SiteId, usize> = (merged.iter().enumerate())
         .flat_map(|(index, (_, sites))| sites.iter().map(move |&site| (site, index)))
         .collect();
-    let block = |(size_bytes, address, site)| Block {
-        address,
-        size_bytes,
-        site: index[&site],
+    let block = |listed: Listed| Block {
+        address: listed.address,
+        size_bytes: listed.bytes,
+        spilled_bytes: listed.spilled_bytes,
+        site: index[&listed.site],
     };
     let blocks = snapshot.largest().map(block).collect();
     (merged.into_iter().map(|(line, _)| line).collect(), blocks)

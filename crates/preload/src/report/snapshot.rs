@@ -26,11 +26,19 @@ pub struct Totals {
     pub blocks: u64,
 }
 
+/// One of the largest blocks. They are ordered by size.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Listed {
+    pub bytes: u64,
+    pub address: u64,
+    pub site: SiteId,
+    pub spilled_bytes: u64,
+}
+
 #[derive(Default)]
 pub struct Snapshot {
     pub sites: HashMap<SiteId, Totals>,
-    /// Size, address and site.
-    largest: BinaryHeap<Reverse<(u64, u64, SiteId)>>,
+    largest: BinaryHeap<Reverse<Listed>>,
     /// What is free inside PyTorch's segments.
     pub torch: Figures,
     /// What the driver has added to `cuMemAlloc`'s blocks, since it takes whole granules.
@@ -124,10 +132,19 @@ impl Snapshot {
 
     fn count(&mut self, address: u64, bytes: u64, site: SiteId, spilled_bytes: u64) {
         self.add(bytes, site, spilled_bytes);
-        let entry = Reverse((bytes, address, site));
+        let entry = Reverse(Listed {
+            bytes,
+            address,
+            site,
+            spilled_bytes,
+        });
         if self.largest.len() < LISTED_BLOCKS {
             self.largest.push(entry);
-        } else if let Some(mut least) = self.largest.peek_mut().filter(|least| least.0.0 < bytes) {
+        } else if let Some(mut least) = self
+            .largest
+            .peek_mut()
+            .filter(|least| least.0.bytes < bytes)
+        {
             *least = entry;
         }
     }
@@ -176,12 +193,11 @@ impl Snapshot {
         }
     }
 
-    /// The size, address and site of the largest blocks, largest first. Those whose site has been shared
-    /// out among others are left out.
-    pub fn largest(&self) -> impl Iterator<Item = (u64, u64, SiteId)> {
+    /// Largest first. Those whose site has been shared out among others are left out.
+    pub fn largest(&self) -> impl Iterator<Item = Listed> {
         let sorted = self.largest.clone().into_sorted_vec();
         let blocks = sorted.into_iter().map(|Reverse(block)| block);
-        blocks.filter(|(_, _, site)| self.sites.contains_key(site))
+        blocks.filter(|block| self.sites.contains_key(&block.site))
     }
 }
 
