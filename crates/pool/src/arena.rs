@@ -72,6 +72,8 @@ impl Pool {
     pub fn remove_arena(&mut self, arena: ArenaId) -> bool {
         let empty = !self.has_pending(arena) && !self.arenas[arena.index()].private;
         if empty {
+            // Its id may come to stand for another stream.
+            (self.retired_host_pages).retain(|_, owner| *owner != Some(arena));
             self.arenas[arena.index()].removed = true;
             self.recycle_if_unused(arena);
         }

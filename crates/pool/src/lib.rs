@@ -51,7 +51,7 @@ pub use tiering::{Exchange, Named, Victims};
 pub use usage::Usage;
 pub use zone::{ALIGNMENT, GRANULE, LEAST_ADDRESS_BYTES, Span};
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use arena::Arena;
 use free::{FreeRanges, Owner};
@@ -105,6 +105,10 @@ pub struct Pool {
     peaks: Peaks,
     /// Empty. It is kept so that naming does not allocate.
     named_spans: Vec<Span>,
+    /// The retired host pages, each with the arena that it was pending on.
+    retired_host_pages: BTreeMap<Span, Option<ArenaId>>,
+    /// The epoch in which a request last had to take host pages.
+    spilled_in: Epoch,
     /// See [`Pool::set_remapping`].
     is_remapping: bool,
 }
@@ -134,6 +138,8 @@ impl Pool {
             named_time: 0,
             peaks: Peaks::default(),
             named_spans: Vec::new(),
+            retired_host_pages: BTreeMap::new(),
+            spilled_in: Epoch::NEVER,
             is_remapping: false,
         }
     }

@@ -39,6 +39,8 @@ pub enum Growth {
     Ample,
     /// Memory is short: use every free page, and create no byte more than is needed.
     Least,
+    /// The same, and free host pages will do too.
+    Spilling,
 }
 
 /// Why no plan was made.
@@ -91,7 +93,7 @@ impl Plan {
             left -= slot.from.map_or(kept, |_| 0);
             let (start, middle) = (slot.to.offset, slot.to.offset + kept);
             let parts = [
-                (Span::between(start, middle), Location::Card),
+                (Span::between(start, middle), slot.location),
                 (Span::between(middle, slot.to.end()), Location::Host),
             ];
             parts.map(|(to, location)| Slot {
@@ -173,7 +175,7 @@ impl Pool {
 
         let mut missing = bytes - extension.run.bytes;
         self.headroom.note_live(self.usage.live_bytes + bytes);
-        if growth == Growth::Least {
+        if growth != Growth::Ample {
             self.note_shortage();
         }
         let new_bytes = missing.max(GRANULE);
@@ -236,7 +238,7 @@ impl Pool {
             slots.push(Slot {
                 to: Span::new(offset, bytes),
                 from,
-                location: Location::Card,
+                location: from.map_or(Location::Card, |from| self.location_of(from)),
             });
             offset += bytes;
         }
@@ -262,7 +264,7 @@ impl Pool {
     ) -> impl Iterator<Item = Span> {
         let (mut max_page_bytes, mut max_pages) = (MAX_PAGE_BYTES, usize::MAX);
         match (growth, zone) {
-            (Growth::Least, _) => {}
+            (Growth::Least | Growth::Spilling, _) => {}
             // A large page among a few small blocks would be mostly stranded.
             (Growth::Ample, Zone::Small) => {
                 max_page_bytes = page_size(self.space.page_bytes(zone) / 4);
@@ -287,7 +289,9 @@ impl Pool {
         runs.flat_map(|run| self.space.pages_in(run))
             .take(max_pages)
             .filter(move |page| page.bytes <= max_page_bytes)
-            .filter(|page| self.location_of(page.offset) == Location::Card)
+            .filter(move |page| {
+                growth == Growth::Spilling || self.location_of(page.offset) == Location::Card
+            })
     }
 
     /// How many bytes to map beyond the request. The driver's first call after a pause costs as

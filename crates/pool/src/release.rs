@@ -6,7 +6,7 @@ use crate::zone::{Span, Zone};
 use crate::{Epoch, Pool};
 
 impl Pool {
-    /// The old addresses of moved pages that may be unmapped now.
+    /// The old addresses of moved pages, and the retired host pages, that may be unmapped now.
     pub fn unmappable(&self) -> impl Iterator<Item = Span> {
         self.space
             .retired()
@@ -20,6 +20,7 @@ impl Pool {
 
     /// Reports that an address from [`Self::unmappable`] has been unmapped.
     pub fn unmapped(&mut self, span: Span) {
+        self.retired_host_pages.remove(&span);
         self.space.set_unmapped(span);
     }
 

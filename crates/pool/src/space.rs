@@ -229,7 +229,7 @@ impl AddressSpace {
 
     /// Records that `range`, a retired address or a removed page, is unmapped.
     pub fn set_unmapped(&mut self, range: Span) {
-        self.retired.remove(&(self.used_at(range), range));
+        self.unretire(range);
         let start = range.offset - self.gap_bytes_before(range.offset);
         let bytes = self.remove_gap(start) + range.bytes + self.remove_gap(range.end());
         self.add_gap(Span::new(start, bytes));
@@ -266,6 +266,11 @@ impl AddressSpace {
     fn set_record(&mut self, page: Span, entry: usize) {
         let (zone, granules) = self.granules(page);
         self.record_at[zone][granules].fill(entry as u32);
+    }
+
+    /// Undoes [`Self::retire`].
+    pub fn unretire(&mut self, range: Span) {
+        self.retired.remove(&(self.used_at(range), range));
     }
 
     /// No free touches a retired address, so its key stays valid until it is unmapped.

@@ -6,7 +6,9 @@
 //! in a loop over more than fits, that costs less than moving it back and forth.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
+use crate::free::Owner;
 use crate::recency::Recency;
 use crate::space::{Location, Page};
 use crate::zone::{Span, Zone};
@@ -268,6 +270,7 @@ impl Pool {
     #[cold]
     pub(crate) fn may_retire(&self, block: Span, arena: Option<ArenaId>) -> bool {
         !self.is_remapping
+            && self.spilled_in <= self.fenced
             && !arena.is_some_and(|arena| self.is_private(arena))
             && self.host_bytes_in(block.offset, block.bytes) > 0
     }
@@ -287,9 +290,34 @@ impl Pool {
         let pages = self.space.pages_in(run);
         let on_host = pages.filter(|page| self.location_of(page.offset) == Location::Host);
         for page in on_host.collect::<Vec<_>>() {
-            self.free.carve(page, &self.space, |_, _| ());
+            let mut pending_on = None;
+            let note = |_, owner: Owner| pending_on = pending_on.or(owner.arena());
+            self.free.carve(page, &self.space, note);
+            self.retired_host_pages.insert(page, pending_on);
             self.space.remove_page(page);
             self.space.retire(page);
+        }
+        self.update_held();
+    }
+
+    /// Prepares for a request on `arena` that is to get host pages, since nothing can move. A context
+    /// fence may then never come. So the retired host pages that it may use at once are put back, and
+    /// until such a fence no free retires any. No release may be in progress.
+    pub fn prepare_to_spill(&mut self, arena: Option<ArenaId>) {
+        self.spilled_in = self.now;
+        let retired = std::mem::take(&mut self.retired_host_pages).into_iter();
+        let (usable, others): (BTreeMap<_, _>, _) =
+            retired.partition(|it| it.1.is_none() || it.1 == arena);
+        self.retired_host_pages = others;
+        for (span, pending_on) in usable {
+            self.space.unretire(span);
+            self.space.add_page(Page {
+                span,
+                location: Location::Host,
+                recency: Recency::new(self.named_time),
+            });
+            let owner = self.owner(pending_on);
+            self.free.insert(span, owner, &self.space);
         }
         self.update_held();
     }

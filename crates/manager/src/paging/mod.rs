@@ -66,14 +66,6 @@ impl State {
     }
 }
 
-/// What a plan may take from the driver.
-#[derive(Clone, Copy)]
-pub(crate) struct Room {
-    pub card_bytes: u64,
-    /// Whether host pages may make up the rest.
-    pub spills: bool,
-}
-
 pub(crate) struct PageTable {
     device: Arc<Device>,
     budget: Arc<Budget>,
@@ -170,24 +162,24 @@ impl PageTable {
         Ok(())
     }
 
-    /// Places a request, within the `room` for new pages, and returns its offset.
+    /// Places a request, taking at most `card_bytes` of the card, and returns its offset.
     pub fn serve(
         &self,
         locked: &Locked<'_>,
         (heap, range): (&Heap, &Reservation),
         request: Request,
         growth: Growth,
-        room: impl FnOnce() -> Room,
+        card_bytes: impl FnOnce() -> u64,
     ) -> Result<u64, Refusal> {
         let state = &mut *self.state.lock();
         self.retry_releases(state);
-        let room = room();
+        let (card_bytes, spills) = (card_bytes(), growth == Growth::Spilling);
         let place =
-            |state: &mut _| self.place(state, locked, (heap, range), (request, growth), room);
+            |state: &mut _| self.place(state, locked, (heap, range), (request, growth), card_bytes);
         let placed = place(state);
         let has_changed = matches!(placed, Err(Refusal::Driver(_)))
             && (state.card.drop_failing_features()
-                || (room.spills && state.host.source.drop_failing_features()));
+                || (spills && state.host.source.drop_failing_features()));
         if has_changed { place(state) } else { placed }
     }
 
@@ -197,23 +189,24 @@ impl PageTable {
         locked: &Locked<'_>,
         (heap, range): (&Heap, &Reservation),
         (request, growth): (Request, Growth),
-        room: Room,
+        card_bytes: u64,
     ) -> Result<u64, Refusal> {
+        let spills = growth == Growth::Spilling;
         state.host.begin_batch();
-        let room_bytes = match room.spills {
+        let room_bytes = match spills {
             true => {
                 let host_bytes = state.host.unused_bytes() + state.host.cached_bytes();
-                room.card_bytes / GRANULE * GRANULE + host_bytes
+                card_bytes / GRANULE * GRANULE + host_bytes
             }
-            false => room.card_bytes,
+            false => card_bytes,
         };
         let planned = heap.with_timed_pool(|pool| {
+            spills.then(|| pool.prepare_to_spill(request.arena));
             if let Some(offset) = pool.allocate(request) {
                 return Err(Ok(offset));
             }
-            // Retired host pages count against the allowance until a fence.
-            let pending =
-                pool.has_pending_besides(request.arena) || (room.spills && pool.has_retired());
+            // Other streams' retired host pages count against the allowance until a fence.
+            let pending = pool.has_pending_besides(request.arena) || (spills && pool.has_retired());
             match pool.plan(request, growth, room_bytes) {
                 Ok(plan) => Ok((plan, pending)),
                 Err(NoPlan::OverBudget) => Err(Err(Refusal::Memory { pending })),
@@ -226,8 +219,8 @@ impl PageTable {
             Ok(planned) => planned,
             Err(outcome) => return outcome,
         };
-        if room.spills {
-            plan.spill_beyond(room.card_bytes);
+        if spills {
+            plan.spill_beyond(card_bytes);
         }
         let card_bytes = plan.new_bytes(Location::Card);
         let hopeless = card_bytes > ASK_FIRST_BYTES

@@ -12,7 +12,7 @@ use crate::card::Card;
 use crate::contexts::{Contexts, Deadline, StreamKey};
 use crate::error::Error;
 use crate::limits::Locked;
-use crate::paging::{Refusal, Room};
+use crate::paging::Refusal;
 use crate::request::{Allocation, Ordering, Request};
 use crate::streams::{Arena, Heap};
 
@@ -41,15 +41,15 @@ struct Attempt<'a> {
 
 impl Attempt<'_> {
     fn grow(&self, locked: &Locked<'_>, growth: Growth) -> Result<u64, Refusal> {
-        let room = || Room {
-            card_bytes: match self.spills_beyond_bytes {
-                Some(bytes) => bytes.min(locked.shortage(0).free_bytes),
-                None => locked.room().0,
-            },
-            spills: self.spills_beyond_bytes.is_some(),
+        let card_bytes = || match self.spills_beyond_bytes {
+            Some(bytes) => bytes.min(locked.shortage(0).free_bytes),
+            None => locked.room().0,
         };
+        let growth = self
+            .spills_beyond_bytes
+            .map_or(growth, |_| Growth::Spilling);
         let heap = (self.heap, self.range);
-        (self.card.pages()).serve(locked, heap, self.request, growth, room)
+        (self.card.pages()).serve(locked, heap, self.request, growth, card_bytes)
     }
 
     /// Never waits, and makes no stream wait: that would tie together work that the program left free.

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
-use ebbtide_cuda::Stream;
+use ebbtide_cuda::{OwnedStream, Stream};
 use ebbtide_manager::{Error, Free, Ordering};
 use ebbtide_testkit::{Hold, MIB, calls, eventually, host_page_bytes, total_calls};
 
@@ -225,6 +225,48 @@ fn a_kernel_that_spins_is_waited_for_once() {
         new.iter().all(|&it| program.spilled_bytes(it) == 0)
     });
     assert!(program.spilled_bytes(old) >= 40 * MIB);
+    program.finish();
+}
+
+#[test]
+fn a_stream_reuses_the_host_pages_that_it_has_freed_though_no_fence_completes() {
+    let mut program = Program::spilling(true, CARD_BYTES, 16 * MIB);
+    let old = program.allocate(16 * MIB);
+    program.allocate(CARD_BYTES);
+    program.free(old);
+    let captured = OwnedStream::new(driver()).unwrap();
+    (program.engine.lifecycle()).begin_capture(captured.get(), || true);
+    for mib in [16, 16, 6, 10, 16] {
+        let blocks = [mib, 16 - mib].map(|mib| (mib > 0).then(|| program.allocate(mib * MIB)));
+        for block in blocks.into_iter().flatten() {
+            block.assert_intact(Stream::LEGACY);
+            program.free(block);
+        }
+    }
+    (program.engine.lifecycle()).end_capture(captured.get(), || ());
+    drop(captured);
+    program.finish();
+}
+
+#[test]
+fn streams_take_turns_with_host_pages_behind_a_kernel_that_spins() {
+    let mut program = Program::spilling(true, CARD_BYTES, 16 * MIB);
+    let resident = program.allocate(CARD_BYTES);
+    program
+        .engine
+        .set_sync_memops(resident.address, true)
+        .unwrap();
+    let busy = program.stream();
+    let hold = Hold::new(busy.get());
+    for _ in 0..4 {
+        let stream = program.stream();
+        let address = program.engine.allocate_on(None, 16 * MIB, stream.get());
+        program
+            .engine
+            .free_on(address.unwrap(), stream.get())
+            .unwrap();
+    }
+    drop((hold, busy));
     program.finish();
 }
 

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::{MIB, OneStream};
-use crate::{ArenaId, GRANULE, Location, Remap, Span};
+use crate::{ArenaId, GRANULE, Growth, Location, Remap, Request, Span};
 
 #[derive(Clone, Copy, Debug)]
 enum Call {
@@ -22,6 +22,8 @@ enum Step {
     Compact(usize, Vec<Call>, bool),
     Evict(u64, Vec<Call>),
     BringBack(usize),
+    /// Allocates with nothing left on the card.
+    Spill(u64),
 }
 
 fn call() -> impl Strategy<Value = Call> {
@@ -40,6 +42,7 @@ fn step() -> impl Strategy<Value = Step> {
         3 => (any::<usize>(), calls(), any::<bool>()).prop_map(|it| Step::Compact(it.0, it.1, it.2)),
         1 => (1..100 * MIB, calls()).prop_map(|it| Step::Evict(it.0, it.1)),
         1 => any::<usize>().prop_map(Step::BringBack),
+        1 => (1..40 * MIB).prop_map(Step::Spill),
     ]
 }
 
@@ -73,7 +76,7 @@ impl World {
         let (pool, arena) = (&mut self.stream.pool, Some(self.stream.arena));
         match call {
             Call::Allocate(bytes) => {
-                let offset = pool.allocate(crate::Request { bytes, arena });
+                let offset = pool.allocate(Request { bytes, arena });
                 let offset = offset.or_else(|| may_plan.then(|| self.stream.allocate(bytes)));
                 self.live.extend(offset.map(|it| Span::new(it, bytes)));
             }
@@ -91,6 +94,18 @@ impl World {
         let pool = &mut self.stream.pool;
         let (remaps, to, meanwhile, succeeds) = match step {
             Step::Call(call) => return self.call(call, true),
+            Step::Spill(bytes) => {
+                let arena = Some(self.stream.arena);
+                let request = Request { bytes, arena };
+                pool.prepare_to_spill(arena);
+                let offset = pool.allocate(request).unwrap_or_else(|| {
+                    let mut plan = pool.plan(request, Growth::Spilling, u64::MAX).unwrap();
+                    plan.spill_beyond(0);
+                    assert_eq!(plan.new_bytes(Location::Card), 0);
+                    pool.commit(plan)
+                });
+                return self.live.push(Span::new(offset, bytes));
+            }
             Step::Compact(pick, meanwhile, succeeds) => {
                 self.stream.fence();
                 let pages = self.stream.pool.compactable_pages();
