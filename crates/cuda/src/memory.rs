@@ -251,13 +251,19 @@ impl Reservation {
         Ok(given == wanted)
     }
 
-    /// Undoes [`Self::claim`], once nothing is mapped there.
-    pub fn unclaim(&self, offset: u64) {
+    /// Replaces the claim at `offset` by one for each offset and size in `parts`, which lie within it.
+    pub fn divide_claim(&self, offset: u64, parts: impl Iterator<Item = (u64, u64)>) {
         if let Some(mut claims) = self.claims()
             && let Some(bytes) = claims.0.remove(&offset)
         {
+            claims.0.extend(parts);
             self.free_chunks(&claims.unclaimed_chunks(offset, bytes));
         }
+    }
+
+    /// Undoes [`Self::claim`], once nothing is mapped there.
+    pub fn unclaim(&self, offset: u64) {
+        self.divide_claim(offset, std::iter::empty());
     }
 
     fn free_chunks(&self, offsets: &[u64]) {
@@ -322,10 +328,15 @@ impl Reservation {
     /// Unmaps a page, and gives up its claim. The driver does not wait for kernels: one that still
     /// uses the address faults.
     pub fn unmap(&self, offset: u64, bytes: u64) -> Result<(), Error> {
-        // SAFETY: no host reference points into device addresses.
-        unsafe { self.driver.cuMemUnmap(self.base + offset, bytes as usize) }?;
+        self.unmap_only(offset, bytes)?;
         self.unclaim(offset);
         Ok(())
+    }
+
+    /// The same, but the claim stays for another page.
+    pub fn unmap_only(&self, offset: u64, bytes: u64) -> Result<(), Error> {
+        // SAFETY: no host reference points into device addresses.
+        unsafe { self.driver.cuMemUnmap(self.base + offset, bytes as usize) }
     }
 }
 

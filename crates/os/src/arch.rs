@@ -3,10 +3,10 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("ebbtide supports Linux on x86-64 only");
 
-use std::arch::naked_asm;
 use std::arch::x86_64::{
     _MM_HINT_T0, _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256,
 };
+use std::arch::{asm, naked_asm};
 use std::ffi::{c_char, c_void};
 
 /// The size of a page of host memory.
@@ -74,6 +74,18 @@ pub fn prefetch(address: usize) {
     unsafe { _mm_prefetch::<_MM_HINT_T0>(address as *const i8) };
 }
 
+/// A number that no other running thread has, and that is not 0. Unlike a thread-local variable of a
+/// shared library, it takes no call.
+#[inline(always)]
+pub fn thread_identity() -> usize {
+    let identity;
+    // SAFETY: the ABI has the first word of a thread's control block point to that block.
+    unsafe {
+        asm!("mov {}, fs:[0]", out(reg) identity, options(nostack, pure, readonly, preserves_flags))
+    };
+    identity
+}
+
 /// Where an interrupted thread resumes when its signal handler returns.
 pub fn instruction_pointer(context: &mut libc::ucontext_t) -> &mut libc::greg_t {
     &mut context.uc_mcontext.gregs[libc::REG_RIP as usize]
@@ -103,6 +115,45 @@ macro_rules! with_frame_record {
             )
         }
         const _: unsafe extern "C" fn(usize, $type) -> $result = $handler;
+    };
+}
+
+/// Defines a hook for a detour of any signature. It calls `extern "C" fn handler(original)`, and then
+/// jumps to the original, which it got in `r11`, with the caller's arguments and stack.
+#[macro_export]
+macro_rules! before_any_call {
+    ($(#[$attribute:meta])* fn $name:ident => $handler:path) => {
+        $(#[$attribute])*
+        #[unsafe(naked)]
+        unsafe extern "C" fn $name() {
+            ::core::arch::naked_asm!(
+                ".cfi_startproc",
+                ".irp register, rdi, rsi, rdx, rcx, r8, r9, rax, r11",
+                "push \\register",
+                ".cfi_adjust_cfa_offset 8",
+                ".endr",
+                "sub rsp, 136",
+                ".cfi_adjust_cfa_offset 136",
+                ".irp index, 0, 1, 2, 3, 4, 5, 6, 7",
+                "movups [rsp + 16 * \\index], xmm\\index",
+                ".endr",
+                "mov rdi, r11",
+                "call {handler}",
+                ".irp index, 0, 1, 2, 3, 4, 5, 6, 7",
+                "movups xmm\\index, [rsp + 16 * \\index]",
+                ".endr",
+                "add rsp, 136",
+                ".cfi_adjust_cfa_offset -136",
+                ".irp register, r11, rax, r9, r8, rcx, rdx, rsi, rdi",
+                "pop \\register",
+                ".cfi_adjust_cfa_offset -8",
+                ".endr",
+                "jmp r11",
+                ".cfi_endproc",
+                handler = sym $handler,
+            )
+        }
+        const _: extern "C" fn(*mut ::core::ffi::c_void) = $handler;
     };
 }
 

@@ -9,9 +9,9 @@ use crate::code::{INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY, Result, require};
 use crate::device::{HOST_NODE, LOCATION_DEVICE};
 use crate::ipc::{DESCRIPTION_BYTES, POSIX_DESCRIPTOR};
 use crate::memory::{Access, GRANULARITY, Owner, Region};
-use crate::settings;
 use crate::state::{Handle, State};
 use crate::store::{Span, Store};
+use crate::{inject, settings};
 
 /// An address is taken as a hint only for aligned multiples of this.
 const HINT_GRANULARITY: u64 = 32 << 20;
@@ -58,8 +58,9 @@ impl State {
         if Arc::ptr_eq(&page.store, &self.store) {
             self.store
                 .discard(page.offset, page.bytes + DESCRIPTION_BYTES);
-            if let Some(device) = page.device {
-                self.share.give(device, page.bytes);
+            match page.device {
+                Some(device) => self.share.give(device, page.bytes),
+                None => inject::give_host_page(page.bytes),
             }
         }
         self.pages.remove(&handle);
@@ -107,8 +108,9 @@ impl State {
         require_granular(&[bytes])?;
         require(bytes > 0, INVALID_VALUE)?;
         require(bytes <= MAX_PAGE_BYTES, OUT_OF_MEMORY)?;
-        if let Some(device) = device {
-            self.charge(device, bytes)?;
+        match device {
+            Some(device) => self.charge(device, bytes)?,
+            None => inject::take_host_page(bytes)?,
         }
         let page = Page {
             bytes,

@@ -4,8 +4,10 @@ mod cache;
 mod headroom;
 mod invariants;
 mod model;
+mod remap;
 #[path = "../../examples/scaling/scenarios.rs"]
 mod scenarios;
+mod tiering;
 
 use crate::steps::STEPS;
 use crate::{ArenaId, Growth, Pool, Request};

@@ -2,7 +2,7 @@
 
 mod asking;
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
@@ -15,15 +15,22 @@ use crate::card::{Card, Cards};
 use crate::contexts::{Contexts, Deadline};
 use crate::error::Error;
 use crate::limits::Claim;
+use crate::moving::{Mover, Wait};
 use crate::options::{Demand, Frameworks, Options};
 use crate::sync::Mutex;
+
+/// An idle process's GPU work has finished, so it need not wait longer than this to be sure.
+const IDLE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The user's other managed processes.
 pub struct Neighbours {
     contexts: Arc<Contexts>,
     cards: Arc<Cards>,
     frameworks: &'static dyn Frameworks,
+    mover: Arc<Mover>,
     may_ask: bool,
+    /// Whether this process is idle, as of the background thread's last look.
+    idle: AtomicBool,
     /// How many of our own threads are in the reclaim sequence.
     short: AtomicUsize,
     timed_out_at: Mutex<Option<Instant>>,
@@ -39,11 +46,18 @@ impl Drop for Short<'_> {
 }
 
 impl Neighbours {
-    pub(super) fn new(contexts: Arc<Contexts>, cards: Arc<Cards>, options: &Options) -> Self {
+    pub(super) fn new(
+        contexts: Arc<Contexts>,
+        cards: Arc<Cards>,
+        mover: Arc<Mover>,
+        options: &Options,
+    ) -> Self {
         Self {
             contexts,
             cards,
             frameworks: options.frameworks,
+            mover,
+            idle: AtomicBool::new(false),
             may_ask: options.asks_neighbours,
             short: AtomicUsize::new(0),
             timed_out_at: Mutex::new(None),
@@ -57,8 +71,16 @@ impl Neighbours {
 
     /// A thread that is short may hold the lock that emptying a cache needs, while it waits for the
     /// very process that asks. Its own reclaim empties the caches anyway.
-    fn is_short(&self) -> bool {
+    pub(crate) fn is_short(&self) -> bool {
         self.short.load(Ordering::SeqCst) > 0
+    }
+
+    pub(super) fn set_idle(&self, is_idle: bool) {
+        self.idle.store(is_idle, Ordering::Relaxed);
+    }
+
+    fn is_busy(&self) -> bool {
+        !self.idle.load(Ordering::Relaxed) || self.is_short()
     }
 
     fn may_ask(&self) -> bool {
@@ -71,7 +93,8 @@ impl Neighbours {
         self.may_ask() && asking::ask(uuid, &self.timed_out_at, wants, retry)
     }
 
-    /// The same of those who share a limit, for memory that the driver has not been asked for.
+    /// The same of those who share a limit, for memory that the driver has not been asked for. A
+    /// context cannot spill, so even a busy one makes way.
     pub(super) fn ask_siblings(
         &self,
         card: &Card,
@@ -82,6 +105,7 @@ impl Neighbours {
             let wants = card.budget().publish().into_iter().map(|standing| Want {
                 missing_bytes: bytes.saturating_sub(standing.left_bytes()),
                 from: Some(standing.others.pids),
+                even_if_busy: true,
             });
             Some(wants.collect())
         };
@@ -127,7 +151,7 @@ impl Neighbours {
         claim
     }
 
-    /// The most that [`Self::give`] could release on a card.
+    /// The most that [`Self::give`] and [`Self::make_way`] could release on a card.
     pub fn offer(&self, uuid: &str) -> Result<Offer, Error> {
         self.cards.finish_deferred_frees();
         let offer = |card: &Card| {
@@ -146,6 +170,8 @@ impl Neighbours {
             Offer {
                 pools_bytes: pool_bytes.unwrap_or(0) + driver_bytes.unwrap_or(0),
                 caches_bytes: caches_bytes.unwrap_or(0),
+                movable_bytes: self.mover.evictable_bytes(card),
+                busy: self.is_busy(),
                 short: self.is_short(),
             }
         };
@@ -184,6 +210,25 @@ impl Neighbours {
         }
         Ok(trimmed)
     }
+
+    /// Frees `bytes` of one card, or of each, by moving the coldest live pages to the host. Only a
+    /// process that may spill does, and only while it is idle, unless asked `even_if_busy`.
+    pub fn make_way(&self, uuid: Option<&str>, bytes: u64, even_if_busy: bool) -> Trimmed {
+        let named = |card: &&Card| uuid.is_none_or(|uuid| uuid == card.device().uuid());
+        let make_way = |card| {
+            let mut deadline = Deadline::after(IDLE_TIMEOUT);
+            let wait = match even_if_busy {
+                true => Wait::Briefly,
+                false => Wait::Until(&mut deadline),
+            };
+            process::in_background(|| self.mover.make_way(card, bytes, wait))
+        };
+        let cards = (self.cards.iter().filter(named)).filter(|_| even_if_busy || !self.is_busy());
+        Trimmed {
+            released_bytes: cards.filter_map(make_way).sum(),
+            ..Trimmed::default()
+        }
+    }
 }
 
 /// The bounds that may be why `bytes`, or an unknown amount if 0, was refused. Our own pools' free
@@ -207,10 +252,12 @@ fn wants(card: &Card, bytes: u64, more_bytes: u64) -> Option<Vec<Want>> {
     let limits = limits.map(|standing| Want {
         missing_bytes: missing(standing.left_bytes()),
         from: Some(standing.others.pids),
+        even_if_busy: false,
     });
     let whole_card = (bytes == 0 || free_bytes.is_none_or(is_close)).then(|| Want {
         missing_bytes: free_bytes.map_or(0, missing),
         from: None,
+        even_if_busy: false,
     });
     Some(limits.chain(whole_card).collect())
 }
