@@ -86,6 +86,27 @@ static void forwarded(void) {
   expect_stamp(resident, card_bytes - FEW_PAGES, 1, NULL);
 }
 
+/* PyTorch gets a graph's pool this way. No page can move during a capture. */
+static void in_a_capture(void) {
+  CUgraph graph;
+  CUgraphExec executable;
+  CUdeviceptr block;
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  start();
+  CUstream stream = new_stream();
+  fill_the_card(ORDERED);
+  CHECK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+  CHECK(cuThreadExchangeStreamCaptureMode(&mode));
+  CHECK(cuMemAlloc(&block, BLOCK));
+  CHECK(cuThreadExchangeStreamCaptureMode(&mode));
+  stamp(block, BLOCK, 2, stream);
+  CHECK(cuStreamEndCapture(stream, &graph));
+  EXPECT_THAT(stats().spilled_bytes, >, 0);
+  CHECK(cuGraphInstantiateWithFlags(&executable, graph, 0));
+  CHECK(cuGraphLaunch(executable, stream));
+  expect_stamp(block, BLOCK, 2, stream);
+}
+
 static void freed_memory_is_used_first(void) {
   start();
   use_and_free(share(90), new_stream());
@@ -103,4 +124,4 @@ static void refused(void) {
 }
 
 MAIN(SCENARIO(data_and_statistics), SCENARIO(cap), SCENARIO(the_old_block_goes), SCENARIO(forwarded),
-     SCENARIO(freed_memory_is_used_first), SCENARIO(refused))
+     SCENARIO(freed_memory_is_used_first), SCENARIO(in_a_capture), SCENARIO(refused))

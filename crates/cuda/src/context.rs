@@ -51,6 +51,13 @@ pub struct Relaxed<'d> {
     on_this_thread: PhantomData<*const ()>,
 }
 
+impl Relaxed<'_> {
+    /// Whether the thread was in that mode already.
+    pub fn was_so(&self) -> bool {
+        self.previous == sys::CU_STREAM_CAPTURE_MODE_RELAXED
+    }
+}
+
 impl Drop for Relaxed<'_> {
     fn drop(&mut self) {
         // SAFETY: the argument is a field of ours.

@@ -44,6 +44,10 @@ def test_pooled_blocks_make_room_for_what_the_driver_serves(play, kind):
     play("forwarded", kind, pool="auto")
 
 
+def test_a_graphs_pool_gets_host_pages_during_its_capture(play):
+    play("in_a_capture")
+
+
 def test_nothing_spills_while_freed_memory_would_do(play):
     play("freed_memory_is_used_first", keep=FOR_EVER).passed_quietly()
 

@@ -47,6 +47,11 @@ impl Spill {
         }
     }
 
+    /// Whether there is such a size.
+    pub fn is_allowed(&self) -> bool {
+        self.cards.allowance().is_given()
+    }
+
     /// That size for this card.
     pub fn allowed_bytes(&self, card: &Card) -> Option<u64> {
         let allowance = self.cards.allowance();
@@ -77,7 +82,7 @@ impl Spill {
         bytes: u64,
         serve: impl FnOnce() -> Result<bool, Error>,
     ) -> bool {
-        if !self.cards.allowance().is_given() {
+        if !self.is_allowed() {
             return false;
         }
         let others = || (self.cards.iter()).filter(|other| !std::ptr::eq(*other, card));

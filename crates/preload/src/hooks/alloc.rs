@@ -236,10 +236,15 @@ pub unsafe fn synchronous(
     if torch::growth() == Growth::Refused {
         return sys::CUDA_ERROR_OUT_OF_MEMORY;
     }
-    // In a capture the driver refuses some of these, and the program must see that.
+    // In a capture the driver refuses some of these, and the program must see that. It refuses none in
+    // relaxed mode. No page can move then, so on a full card only the pool's host pages can serve.
+    let may_spill = || {
+        state.engine.reclaimer().spill().is_allowed()
+            && (state.engine.driver().relax()).is_ok_and(|relaxed| relaxed.was_so())
+    };
     if state.pool() == PoolMode::All
         && torch::growth() == Growth::Unlimited
-        && (bytes > 0 && !out.is_null() && !contexts.is_capturing())
+        && (bytes > 0 && !out.is_null() && (!contexts.is_capturing() || may_spill()))
         && let Ok((context, _)) = contexts.current()
     {
         let site = ebbtide_sites::here();
