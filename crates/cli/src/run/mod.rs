@@ -31,7 +31,7 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", value_parser = size_text, allow_hyphen_values = true)]
     limit: Option<String>,
 
-    /// Past the card or the limit, put up to this much in host memory, which is far slower
+    /// Past the card or the limit, keep up to this much of the coldest data in host memory
     /// [env: EBBTIDE_SPILL]
     #[arg(long, value_name = "SIZE", value_parser = size_text, allow_hyphen_values = true)]
     spill: Option<String>,

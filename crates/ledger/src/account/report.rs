@@ -158,7 +158,8 @@ impl Failure {
             None
         } else if self.spill_had_room() {
             Some(format!(
-                "--spill had room, so the host may be short of memory. {WHEN}."
+                "--spill had room, but only pooled blocks spill, and only while the host has \
+                 memory. {WHEN}."
             ))
         } else if pool?.figures.stranded_bytes >= self.missing_bytes() {
             Some(format!(

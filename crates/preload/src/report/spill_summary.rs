@@ -6,6 +6,7 @@ use ebbtide_ledger::Moves;
 use ebbtide_os::process::{self, say};
 
 use crate::state;
+use crate::tracking::events;
 
 /// Call once the process may spill.
 pub fn print_at_exit() {
@@ -15,7 +16,8 @@ pub fn print_at_exit() {
 }
 
 extern "C" fn print() {
-    let Some(state) = state::built().filter(|_| !process::is_fork()) else {
+    // After a request that failed, nobody knows how much the program would have needed.
+    let Some(state) = state::built().filter(|_| !process::is_fork() && !events::is_short()) else {
         return;
     };
     let rank = state.rank.map(|rank| format!(" (rank {rank})"));

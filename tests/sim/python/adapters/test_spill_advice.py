@@ -16,12 +16,12 @@ PROGRAM = """
 
 
 @pytest.mark.parametrize(
-    ("spill", "advice"), [(None, "run with --spill"), ("32MiB", "raise --spill to")]
+    ("spill", "advice"), [(None, "run with --spill"), ("64MiB", "raise --spill to")]
 )
 def test_the_size_that_it_advises_lets_the_program_end(managed, spill, advice):
     report = managed(PROGRAM, limit="256MiB", spill=spill, status=1).stderr
     size = re.search(rf", or {advice} (\d+GiB)\.", report)
-    assert size, report
+    assert size and "The program needed " not in report, report
     assert "The program needed " in managed(PROGRAM, limit="256MiB", spill=size[1]).messages[-1]
 
 
