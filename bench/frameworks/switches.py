@@ -10,7 +10,9 @@ from importlib import import_module
 from pathlib import Path
 
 # The driver's calls that submit work or ask about a pointer.
-_GATED = re.compile(r"cu(Launch|GraphLaunch|Memcpy|Memset|PointerGet|Stream(Wait|Write)Value)\w*")
+_GATED = re.compile(
+    r"cu(Launch|GraphLaunch|Memcpy|Memset|PointerGet|TensorMap|EventRecord|Stream(Wait|Write))\w*"
+)
 # A hook changes no more than this, at a function's start.
 _HOOK_BYTES = 8
 
