@@ -162,6 +162,8 @@ static void queries_hide_the_host(void) {
 
 static void pins(void) {
   start_with_a_block();
+  /* It must come back before it is pinned. */
+  evict();
   CUdeviceptr inside = block + MiB;
   uint64_t answer[8] = {1};
   if (given("buffer_id")) CHECK(cuPointerGetAttribute(answer, CU_POINTER_ATTRIBUTE_BUFFER_ID, inside));

@@ -5,6 +5,7 @@ mod backoff;
 mod naming;
 mod room;
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
@@ -62,6 +63,17 @@ pub(crate) struct Mover {
     stalls: Mutex<Stalls>,
 }
 
+/// A thread's first wait for a lock registers a destructor, which takes the loader's lock. A
+/// constructor may be holding that at the closed gate.
+fn prepare_to_wait() {
+    thread_local!(static IS_PREPARED: Cell<bool> = const { Cell::new(false) });
+    if !IS_PREPARED.replace(true) {
+        let (lock, nobody) = (parking_lot::Mutex::new(()), parking_lot::Condvar::new());
+        nobody.wait_for(&mut lock.lock(), Duration::from_micros(1));
+        drop(std::thread::current());
+    }
+}
+
 impl Mover {
     pub fn new(
         gate: Option<&'static LaunchGate>,
@@ -99,13 +111,27 @@ impl Mover {
         moves: impl FnOnce(&mut Remapper<'_>),
     ) -> Option<Moved> {
         let (began, epoch) = (Instant::now(), card.heap().with_pool(|pool| pool.now()));
-        let mut brief = None;
+        let (mut brief, is_needed) = (None, matches!(wait, Wait::Until(_)));
         let deadline = match wait {
             Wait::Until(_) if self.stalled_for() >= Some(SPINNING_AFTER) => return None,
             Wait::Until(deadline) => deadline,
             Wait::Briefly => brief.insert(Deadline::after(self.brief_timeout()?)),
         };
-        let moved = self.stop_and_move(card, deadline, moves);
+        let mut moves = Some(moves);
+        let moved = loop {
+            let tried_at = Instant::now();
+            let moved = self.stop_and_move(card, deadline, &mut moves);
+            // The gate may have closed at a bad moment, as between the launches of a collective. What
+            // fails at once is tried again only briefly, since it may never succeed.
+            let may_pass = tried_at.elapsed() >= LEAST_TIMEOUT || began.elapsed() < LEAST_TIMEOUT;
+            if moves.is_none()
+                || !(is_needed && may_pass)
+                || self.gate().is_none()
+                || !deadline.pause(&self.contexts)
+            {
+                break moved;
+            }
+        };
         if moved.is_none() && deadline.remaining().is_zero() {
             let stalls = &mut *self.stalls.lock();
             stalls.backoff.note_failure(began.elapsed(), Instant::now());
@@ -134,15 +160,17 @@ impl Mover {
         Some(began.elapsed())
     }
 
+    /// It takes `moves` only once the GPU has stopped.
     fn stop_and_move(
         &self,
         card: &Card,
         deadline: &mut Deadline,
-        moves: impl FnOnce(&mut Remapper<'_>),
+        moves: &mut Option<impl FnOnce(&mut Remapper<'_>)>,
     ) -> Option<Moved> {
         let (gate, _relaxed) = (self.gate()?, self.contexts.driver().relax().ok()?);
         // First with the gate open and no lock held, since the work may be waiting for another thread.
         self.wait_for_gpu(card, deadline)?;
+        prepare_to_wait();
         let timeout = deadline.remaining().clamp(LEAST_TIMEOUT, CLOSED_TIMEOUT);
         let moved = card.budget().measured(|locked| {
             // Read now, since NVML may need the loader's lock, which a thread at the gate may hold.
@@ -152,6 +180,7 @@ impl Mover {
             self.wait_for_gpu(card, &mut deadline)?;
             // From here no capture begins, no context ends, and exit waits.
             let guard = self.contexts.fence_guard()?;
+            let moves = moves.take()?;
             let moved = process::in_background(|| {
                 let mut remapper =
                     Remapper::new((card.pages(), locked), card.heap(), allowed_bytes)?;

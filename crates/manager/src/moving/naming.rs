@@ -141,6 +141,8 @@ impl Mover {
             named.retain(|page| self.can_move(card, page));
             let (wanted_bytes, room_bytes) = (named.wanted_bytes(), remapper.room_bytes());
             remapper.release_free((wanted_bytes + margin_bytes).saturating_sub(room_bytes));
+            // Another thread may have freed a named block, whose pages have then just been released.
+            (card.heap()).with_pool(|pool| pool.update_named(&mut named, 0));
             let room_bytes = remapper.room_bytes().saturating_sub(margin_bytes);
             remapper.exchange(match may_evict {
                 true => self.choose(card, &named, room_bytes),

@@ -228,7 +228,10 @@ impl Reclaimer {
                     || (bytes > 0 && self.move_pages(card, bytes, Means::Compaction, request))
             }),
             Stage::Spill => self.spill_for(card, bytes, request),
-            Stage::BusyGpu if may_wait => self.until_the_gpu_catches_up(card, use_own_memory),
+            Stage::BusyGpu if may_wait => {
+                self.until_the_gpu_catches_up(card, use_own_memory)
+                    || self.move_pages(card, bytes, Means::Compaction, request)
+            }
             Stage::GraphMemory
                 if self.contexts.ever_captured()
                     && self.could_fit_after(Demand::Garbage, card, bytes) =>

@@ -1,7 +1,9 @@
 //! No memory is stranded: partly free pages are replaced before a request fails.
 
+use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
+use std::time::Duration;
 
 use ebbtide_cuda::Stream;
 use ebbtide_manager::{Error, Free, GRANULE};
@@ -42,6 +44,24 @@ fn the_holes_between_arrays_serve_one_large_request_on_a_full_card() {
         after.moved_out_bytes,
     ];
     assert_eq!(spill, [0; 3]);
+    program.finish();
+}
+
+#[test]
+fn a_launch_that_outlasts_one_closing_of_the_gate_only_delays_compaction() {
+    let mut program = Program::new();
+    quarters(&mut program);
+    program.leave_free(0);
+    let (gate, has_a_pass) = (program.gate, Barrier::new(2));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let _pass = gate.pass();
+            has_a_pass.wait();
+            thread::sleep(Duration::from_millis(2500));
+        });
+        has_a_pass.wait();
+        assert!(program.forward(20 * MIB, 20 * MIB));
+    });
     program.finish();
 }
 

@@ -7,6 +7,7 @@
 use std::ffi::c_int;
 
 use ebbtide_cuda::sys::{self, CUresult};
+use ebbtide_manager::{Block, Engine};
 
 use super::Call;
 
@@ -29,6 +30,14 @@ pub fn is_nccl_calling() -> bool {
     ebbtide_sites::library(ebbtide_sites::here()) == "NCCL"
 }
 
+/// A network card cannot register host pages, so they first come back, if they can.
+pub fn pin(engine: &Engine, block: Block) {
+    if engine.is_naming() {
+        engine.name(&[block.address]);
+    }
+    engine.cards().exports().pin(block);
+}
+
 /// Pins the blocks in a range, which callers round to whole pages of the host, and forwards the call.
 pub fn range(call: &Call<impl Fn() -> CUresult>, mut address: u64, bytes: usize) -> CUresult {
     let (engine, end) = (&call.state.engine, address.saturating_add(bytes as u64));
@@ -41,7 +50,7 @@ pub fn range(call: &Call<impl Fn() -> CUresult>, mut address: u64, bytes: usize)
     if most_bytes(address).is_some_and(|most_bytes| bytes as u64 <= most_bytes) {
         while address < end {
             let block = engine.block_at(address).ok();
-            block.inspect(|&block| engine.cards().exports().pin(block));
+            block.inspect(|&block| pin(engine, block));
             address =
                 (block.map_or(address + 1, |it| it.address + it.bytes)).next_multiple_of(ALIGNMENT);
         }

@@ -120,7 +120,7 @@ pub unsafe fn address_range(
     if let Found::Pooled(block) = found
         && pins::is_nccl_calling()
     {
-        call.state.engine.cards().exports().pin(block);
+        pins::pin(&call.state.engine, block);
     }
     let result = call.forward();
     if result == sys::CUDA_SUCCESS {
