@@ -37,8 +37,8 @@ fn replace(card: &Card, range: &Reservation, old: (u64, u64), offset: u64, page:
     copied.record(stream).unwrap();
     copied.wait().unwrap();
     range.unmap_only(old.0, old.1).unwrap();
-    (range.divide_claim(old.0..old.0 + old.1, &[(offset, bytes)])).unwrap();
     map(range, offset, page);
+    range.divide_claim(old.0, [(offset, bytes)].into_iter());
     staging.unmap(0, bytes).unwrap();
 }
 
