@@ -86,7 +86,7 @@ class Team:
         order = self._alive()
         runs: dict[str, list[float]] = {variant: [] for variant in order}
         for index in range(slices):
-            # The host's speed drifts, so the variants idle together and run one right after another.
+            # The host's speed drifts, so the variants idle together and then run back to back.
             time.sleep(self.workload.idle_s)
             chance.shuffle(order)
             for variant in order:
