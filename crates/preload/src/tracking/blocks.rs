@@ -1,14 +1,15 @@
 //! The blocks that need more remembering than the pool does: those that the driver serves, which we
 //! count, and pooled ones from `cuMemAlloc`, which end with their context.
 
+use std::collections::{BTreeMap, btree_map};
+
 use ebbtide_cuda::sys::{CUDA_SUCCESS, CUresult};
 use ebbtide_cuda::{Context, Stream};
 use ebbtide_manager::{Card, Engine, Free};
 use ebbtide_sites::SiteId;
-use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use super::{Found, Source, events};
+use super::{Found, Source, events, scan};
 
 #[derive(Clone, Copy)]
 pub enum Entry {
@@ -47,7 +48,7 @@ impl Entry {
 }
 
 #[derive(Default)]
-pub struct Blocks(Mutex<HashMap<u64, Entry>>);
+pub struct Blocks(Mutex<BTreeMap<u64, Entry>>);
 
 impl Blocks {
     pub fn insert(&self, address: u64, entry: Entry) {
@@ -69,11 +70,15 @@ impl Blocks {
 
     /// `rename` gets each forwarded block's address, size and site, and returns its new site.
     pub fn rename(&self, rename: impl Fn(u64, u64, SiteId) -> SiteId) {
-        for (&address, entry) in self.0.lock().iter_mut() {
+        self.each(|address, entry| {
             if let Entry::Forwarded { bytes, site, .. } = entry {
                 *site = rename(address, *bytes, *site);
             }
-        }
+        });
+    }
+
+    fn each(&self, visit: impl FnMut(u64, &mut Entry)) {
+        scan(&self.0, |entries| entries, visit);
     }
 
     pub fn get(&self, address: u64) -> Option<Entry> {
@@ -82,7 +87,7 @@ impl Blocks {
 
     /// The blocks that the driver serves on a card.
     pub fn forwarded_on(&self, wanted: usize) -> Vec<Found> {
-        let found = |(address, entry)| match entry {
+        let found = |address, entry| match entry {
             Entry::Forwarded {
                 card,
                 bytes,
@@ -98,9 +103,9 @@ impl Blocks {
             }),
             _ => None,
         };
-        // A copy, which holds the lock for far less time than a scan.
-        let entries = self.0.lock().clone();
-        entries.into_iter().filter_map(found).collect()
+        let mut all = Vec::new();
+        self.each(|address, entry| all.extend(found(address, *entry)));
+        all
     }
 
     /// Runs `free`. The entry is out of the table meanwhile, because another thread may be given the
@@ -145,9 +150,15 @@ impl Blocks {
 
     /// Frees what the driver frees, or would have freed, with a context.
     pub fn end_context(&self, engine: &Engine, context: Context) {
-        let ends = |_: &u64, entry: &mut Entry| entry.context() == Some(context);
-        let ended: Vec<_> = self.0.lock().extract_if(ends).collect();
-        for (address, entry) in ended {
+        let ends = |entry: &Entry| entry.context() == Some(context);
+        let mut addresses = Vec::new();
+        self.each(|address, entry| addresses.extend(ends(entry).then_some(address)));
+        for address in addresses {
+            // The driver may have given the address to another context since.
+            let entry = match self.0.lock().entry(address) {
+                btree_map::Entry::Occupied(it) if ends(it.get()) => it.remove(),
+                _ => continue,
+            };
             events::freed(address);
             entry.uncount();
             if let Entry::Pooled(_) = entry {

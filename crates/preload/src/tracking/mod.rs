@@ -5,8 +5,11 @@ pub mod events;
 pub mod pages;
 pub mod pinned;
 pub mod recorder;
+mod scan;
 
 use ebbtide_sites::SiteId;
+
+pub use self::scan::scan;
 
 /// A block that no stream orders, or one that the driver serves.
 #[derive(Clone, Copy)]

@@ -9,7 +9,7 @@ use ebbtide_manager::Card;
 use ebbtide_sites::SiteId;
 use parking_lot::Mutex;
 
-use super::{Found, Source, events};
+use super::{Found, Source, events, scan};
 
 /// It counts towards its card until the last reference is dropped.
 pub struct Page {
@@ -44,7 +44,7 @@ impl Drop for Page {
 #[derive(Default)]
 struct Tables {
     /// An entry for each reference to the handle.
-    handles: HashMap<u64, Vec<Arc<Page>>>,
+    handles: BTreeMap<u64, Vec<Arc<Page>>>,
     mappings: BTreeMap<u64, Arc<Page>>,
 }
 
@@ -54,19 +54,21 @@ pub struct Pages(Mutex<Tables>);
 impl Pages {
     /// The pages on a card, each once.
     pub fn on(&self, card: usize) -> Vec<Found> {
-        let tables = self.0.lock();
-        let unmapped = tables.handles.values().flatten().map(|page| (&0, page));
-        let all = unmapped.chain(&tables.mappings);
-        let found = all.filter(|(_, page)| page.card.device().index() == card);
-        let found = found.map(|(&address, page)| Found {
-            name: page.name,
-            address,
-            bytes: page.bytes,
-            site: page.site.load(Ordering::Relaxed),
-            synchronous: true,
-            source: Source::Driver,
-        });
-        let by_name: HashMap<_, _> = found.map(|page| (page.name, page)).collect();
+        let mut found = Vec::new();
+        let mut note = |address, page: &Page| {
+            found.extend((page.card.device().index() == card).then(|| Found {
+                name: page.name,
+                address,
+                bytes: page.bytes,
+                site: page.site.load(Ordering::Relaxed),
+                synchronous: true,
+                source: Source::Driver,
+            }));
+        };
+        let unmapped = |_, pages: &mut Vec<Arc<Page>>| pages.iter().for_each(|it| note(0, it));
+        scan(&self.0, |it| &mut it.handles, unmapped);
+        scan(&self.0, |it| &mut it.mappings, |at, page| note(at, page));
+        let by_name: HashMap<_, _> = found.into_iter().map(|page| (page.name, page)).collect();
         by_name.into_values().collect()
     }
 
@@ -129,9 +131,10 @@ impl Pages {
 
     /// `rename` gets each mapped page's address, size and site, and returns its new site.
     pub fn rename(&self, rename: impl Fn(u64, u64, SiteId) -> SiteId) {
-        for (&address, page) in &self.0.lock().mappings {
+        let visit = |address, page: &mut Arc<Page>| {
             let site = rename(address, page.bytes, page.site.load(Ordering::Relaxed));
             page.site.store(site, Ordering::Relaxed);
-        }
+        };
+        scan(&self.0, |it| &mut it.mappings, visit);
     }
 }

@@ -1,17 +1,19 @@
 //! The host memory that the program has pinned. It belongs to no card, and counts towards no limit.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ebbtide_cuda::sys::{CUDA_SUCCESS, CUresult};
 use ebbtide_cuda::{Context, PinnedBlock};
 use ebbtide_sites::SiteId;
-use foldhash::HashMap;
 use parking_lot::Mutex;
+
+use super::scan;
 
 #[derive(Default)]
 pub struct Pinned {
     /// By address.
-    blocks: Mutex<HashMap<u64, (PinnedBlock, SiteId)>>,
+    blocks: Mutex<BTreeMap<u64, (PinnedBlock, SiteId)>>,
     /// Their sum, which a fork can read too.
     bytes: AtomicU64,
 }
@@ -29,11 +31,9 @@ impl Pinned {
 
     /// The size and site of each block.
     pub fn all(&self) -> Vec<(u64, SiteId)> {
-        let blocks = self.blocks.lock();
-        blocks
-            .values()
-            .map(|(it, site)| (it.bytes, *site))
-            .collect()
+        let mut all = Vec::new();
+        scan(&self.blocks, |it| it, |_, it| all.push((it.0.bytes, it.1)));
+        all
     }
 
     pub fn insert(&self, block: PinnedBlock, site: SiteId) {
@@ -75,8 +75,10 @@ impl Pinned {
 
     /// The driver frees or unpins a block with the context that pinned it.
     pub fn end_context(&self, context: Context) {
-        let mut blocks = self.blocks.lock();
-        let ended = blocks.extract_if(|_, (block, _)| block.context == context);
-        self.uncount(ended.map(|(_, entry)| entry));
+        self.blocks.lock().retain(|_, entry| {
+            let ends = entry.0.context == context;
+            self.uncount(ends.then_some(*entry));
+            !ends
+        });
     }
 }

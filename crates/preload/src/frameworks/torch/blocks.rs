@@ -29,7 +29,7 @@ impl Inner {
 }
 
 pub struct Blocks {
-    /// In order. The list grows past a batch only while the table is being read.
+    /// In order. The list grows past a batch only while the table is being read or swept.
     changes: SpinLock<Vec<(u64, Inner)>>,
     table: Mutex<Table>,
 }
@@ -39,6 +39,8 @@ struct Table {
     /// same branches, which the processor predicts.
     by_address: HashMap<u64, Inner, FixedState>,
     sweep_above: usize,
+    /// The changes that are being applied. At other times it is empty.
+    batch: Vec<(u64, Inner)>,
 }
 
 impl Blocks {
@@ -48,6 +50,7 @@ impl Blocks {
             table: Mutex::new(Table {
                 by_address: HashMap::with_hasher(FixedState::with_seed(0)),
                 sweep_above: 0,
+                batch: Vec::new(),
             }),
         }
     }
@@ -59,7 +62,10 @@ impl Blocks {
         if changes.len() >= BATCH
             && let Some(mut table) = self.table.try_lock()
         {
-            table.apply(&mut changes);
+            // Applying them may sweep the whole table, which other threads must not wait for.
+            std::mem::swap(&mut *changes, &mut table.batch);
+            drop(changes);
+            table.apply();
         }
     }
 
@@ -71,8 +77,8 @@ impl Blocks {
     /// Allocations do not wait for this scan.
     pub fn on(&self, card: u32) -> Vec<(u64, Inner)> {
         let mut table = self.table.lock();
-        let mut changes = std::mem::take(&mut *self.changes.lock());
-        table.apply(&mut changes);
+        std::mem::swap(&mut *self.changes.lock(), &mut table.batch);
+        table.apply();
         let all = table.by_address.iter().map(|(&at, &block)| (at, block));
         all.filter(|(_, block)| block.bytes > 0 && block.card == card)
             .collect()
@@ -82,8 +88,8 @@ impl Blocks {
 impl Table {
     #[cold]
     #[inline(never)]
-    fn apply(&mut self, changes: &mut Vec<(u64, Inner)>) {
-        for (address, block) in changes.drain(..) {
+    fn apply(&mut self) {
+        for (address, block) in self.batch.drain(..) {
             self.by_address.insert(address, block);
         }
         if self.by_address.len() > self.sweep_above {

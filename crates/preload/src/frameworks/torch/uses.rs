@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::tensors;
 use crate::state::{self, State};
-use crate::tracking::events;
+use crate::tracking::{events, scan};
 
 /// A stream, with the card that a default one belongs to.
 type User = (usize, Stream);
@@ -130,12 +130,12 @@ pub fn waiting_on(card: usize) -> BTreeMap<u64, u64> {
     if process::is_fork() {
         return BTreeMap::new();
     }
-    let freed = FREED.lock();
-    let blocks = freed.waiting.values().map(|it| &it.0);
-    (blocks
-        .filter(|it| it.card == card)
-        .map(|it| (it.address, it.bytes)))
-    .collect()
+    let mut waiting = BTreeMap::new();
+    let visit = |address, (block, _): &mut (Block, usize)| {
+        waiting.extend((block.card == card).then_some((address, block.bytes)));
+    };
+    scan(&FREED, |freed| &mut freed.waiting, visit);
+    waiting
 }
 
 /// Runs `work` unless a capture is under way. No context ends meanwhile.
