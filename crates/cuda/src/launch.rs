@@ -5,7 +5,38 @@ use std::ptr::null_mut;
 
 use crate::{Driver, Stream, sys};
 
+/// The two kinds of handle that a launch takes.
+#[derive(Clone, Copy, Debug)]
+pub enum KernelKind {
+    /// A `CUfunction`.
+    Function,
+    /// A `CUkernel`.
+    Kernel,
+}
+
 impl Driver {
+    /// The local memory that each thread of a kernel needs, on the current context's card.
+    ///
+    /// # Safety
+    /// `handle` must be alive, and of that kind.
+    pub unsafe fn local_bytes(&self, handle: *mut c_void, kind: KernelKind) -> Option<u64> {
+        let (mut bytes, mut device) = (0, 0);
+        let (out, attribute) = (&raw mut bytes, sys::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES);
+        // SAFETY: the caller's promise. The outputs are locals.
+        let result = unsafe {
+            match kind {
+                KernelKind::Function => self.table.cuFuncGetAttribute?(out, attribute, handle),
+                KernelKind::Kernel => match self.table.cuCtxGetDevice?(&raw mut device) {
+                    sys::CUDA_SUCCESS => {
+                        self.table.cuKernelGetAttribute?(out, attribute, handle, device)
+                    }
+                    error => error,
+                },
+            }
+        };
+        (result == sys::CUDA_SUCCESS).then_some(bytes as u64)
+    }
+
     /// The size of each parameter of a kernel. There are none before CUDA 12.4, which cannot tell.
     ///
     /// # Safety

@@ -15,6 +15,7 @@ pub mod sys;
 pub use context::{Context, Entered, Relaxed};
 pub use driver::{Driver, LIBRARY, Lookup};
 pub use error::{Error, LoadError};
+pub use launch::KernelKind;
 pub use memory::{Allocation, Page, PageFeatures, Reservation};
 pub use pinned::{HostAllocation, PinnedBlock};
 pub use pointer::{DeviceMemory, Owner};

@@ -42,6 +42,7 @@ pub const CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS: c_uint = 1;
 
 pub const CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT: usize = 1;
 pub const CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT: usize = 2;
+pub const CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES: c_int = 3;
 pub const CU_GRAPH_NODE_TYPE_KERNEL: c_int = 0;
 pub const CU_GRAPH_NODE_TYPE_MEMCPY: c_int = 1;
 pub const CU_GRAPH_NODE_TYPE_MEMSET: c_int = 2;
@@ -301,6 +302,8 @@ table! {
     cuStreamIsCapturing(stream: CUstream, status: *mut c_int);
     cuStreamGetCaptureInfo_v2(stream: CUstream, status: *mut c_int, id: *mut u64,
         graph: *mut *mut c_void, nodes: *mut c_void, count: *mut usize);
+    cuFuncGetAttribute(value: *mut c_int, attribute: c_int, function: *mut c_void);
+    cuKernelGetAttribute(value: *mut c_int, attribute: c_int, kernel: *mut c_void, device: CUdevice);
     cuFuncGetParamInfo(function: *mut c_void, index: usize, offset: *mut usize, bytes: *mut usize);
     cuKernelGetParamInfo(kernel: *mut c_void, index: usize, offset: *mut usize, bytes: *mut usize);
     cuStreamQuery(stream: CUstream);

@@ -46,7 +46,7 @@ mod schedules;
 mod streams;
 mod sync;
 
-pub use accounting::{Cause, ContextOverhead, Meter, Reading};
+pub use accounting::{Cause, ContextOverhead, Meter, Reading, Source, Sources};
 pub use card::{Card, Cards, MAX_CARDS};
 pub use contexts::Contexts;
 pub use device::{Device, nvml};

@@ -149,6 +149,14 @@ pub fn describe(site: SiteId) -> Site {
     describe::site(&registry::stack(site))
 }
 
+/// A C++ symbol's name. Any other text, such as a path, stays as it is.
+pub fn demangled(symbol: &str) -> String {
+    match symbol.starts_with("_Z") {
+        true => symbols::demangle(symbol, ""),
+        false => symbol.into(),
+    }
+}
+
 /// Whether the shared libraries of NVIDIA's Fortran and OpenACC compilers are in the process.
 pub fn nvidia_fortran_is_loaded() -> bool {
     native::is_loaded(native::NVIDIA_FORTRAN)

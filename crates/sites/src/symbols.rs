@@ -63,7 +63,7 @@ fn look_up(loader: &Loader, call: Call) -> Vec<Frame> {
     frames
 }
 
-fn demangle(symbol: &str, file: &str) -> String {
+pub fn demangle(symbol: &str, file: &str) -> String {
     if let Ok(name) = rustc_demangle::try_demangle(symbol) {
         return format!("{name:#}");
     }

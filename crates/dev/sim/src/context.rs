@@ -12,6 +12,8 @@ use crate::state::{Call, Handle, State};
 use crate::stream;
 
 const CONTEXT_BYTES: u64 = 32 << 20;
+/// Local memory is reserved for them all, however few a launch has.
+const RESIDENT_THREADS: u64 = 4096;
 
 pub struct Context {
     /// Unlike a primary context's handle, it changes with each reset.
@@ -23,6 +25,7 @@ pub struct Context {
     pub peers: BTreeSet<Handle>,
     /// The error that device work ran into. Only the context's end clears it.
     pub fault: Option<Code>,
+    local_bytes: u64,
 }
 
 impl State {
@@ -68,8 +71,27 @@ impl State {
             legacy: self.streams.create(handle, stream::Kind::Legacy, 0),
             peers: BTreeSet::new(),
             fault: None,
+            local_bytes: 0,
         };
         self.contexts.insert(handle, context);
+        Ok(())
+    }
+
+    /// Enlarges the current context's local memory to that much for each thread. It never shrinks.
+    pub fn reserve_local_memory(&mut self, thread_bytes: u64) -> Result {
+        let handle = self.current()?;
+        let Context {
+            device,
+            local_bytes,
+            ..
+        } = *self.context(handle)?;
+        let more_bytes = (thread_bytes * RESIDENT_THREADS).saturating_sub(local_bytes);
+        if more_bytes > 0 {
+            self.charge(device, more_bytes)?;
+            self.contexts
+                .entry(handle)
+                .and_modify(|it| it.local_bytes += more_bytes);
+        }
         Ok(())
     }
 
@@ -127,7 +149,8 @@ impl Call {
         for other in self.contexts.values_mut() {
             other.peers.remove(&handle);
         }
-        self.share.give(context.device, CONTEXT_BYTES);
+        self.share
+            .give(context.device, CONTEXT_BYTES + context.local_bytes);
     }
 
     fn destroy_context(&mut self, handle: Handle) -> Result {

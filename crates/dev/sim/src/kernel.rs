@@ -5,13 +5,15 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::time::Duration;
 
 use crate::abi::{Out, Text, array, calls};
-use crate::code::{INVALID_HANDLE, INVALID_VALUE, NOT_FOUND, Result, require};
+use crate::code::{INVALID_HANDLE, INVALID_VALUE, NOT_FOUND, NOT_SUPPORTED, Result, require};
 use crate::memory::{Place, READ, READ_WRITE};
 use crate::state::{self, Call, Handle, State};
 use crate::work::Work;
 
 /// The most that a kernel handles between two checks of its addresses.
 const STEP_BYTES: u64 = 1 << 20;
+const LOCAL_ARRAY_BYTES: u64 = 16 << 10;
+const LOCAL_SIZE_BYTES: c_int = 3;
 const SPIN_PERIOD: Duration = Duration::from_micros(200);
 
 #[derive(Clone, Copy)]
@@ -23,6 +25,8 @@ pub enum Kernel {
     /// `spin(flag)` ends once that 32-bit word is not 0.
     Spin,
     Nothing,
+    /// `local_array(index)` has a local array, and changes nothing else.
+    LocalArray,
 }
 
 /// What a handle of this file stands for.
@@ -66,6 +70,7 @@ impl Kernel {
             "add_packed" => Ok(Self::AddPacked),
             "spin" => Ok(Self::Spin),
             "nothing" => Ok(Self::Nothing),
+            "local_array" => Ok(Self::LocalArray),
             _ => Err(NOT_FOUND),
         }
     }
@@ -75,9 +80,21 @@ impl Kernel {
         match self {
             Self::Add => &[(0, 8), (8, 8), (16, 8), (24, 4)],
             Self::AddPacked => &[(0, 32)],
-            Self::Spin => &[(0, 8)],
+            Self::Spin | Self::LocalArray => &[(0, 8)],
             Self::Nothing => &[],
         }
+    }
+
+    fn local_bytes(self) -> u64 {
+        match self {
+            Self::LocalArray => LOCAL_ARRAY_BYTES,
+            _ => 0,
+        }
+    }
+
+    fn attribute(self, attribute: c_int, value: &Out<c_int>) -> Result {
+        require(attribute == LOCAL_SIZE_BYTES, NOT_SUPPORTED)?;
+        value.set(self.local_bytes() as c_int)
     }
 
     fn describe(self, index: usize, offset: &Out<usize>, bytes: &Out<usize>) -> Result {
@@ -119,7 +136,7 @@ impl Launch {
     pub fn run(&self, context: Handle) -> Result {
         let word = |index: usize| u64::from_ne_bytes(self.argument(8 * index));
         match self.kernel {
-            Kernel::Nothing => {}
+            Kernel::Nothing | Kernel::LocalArray => {}
             Kernel::Spin => loop {
                 let mut flag = [0; 4];
                 locate(word(0), context, READ)?.0.read(&mut flag)?;
@@ -206,6 +223,9 @@ impl Call {
         let stream = self.stream(stream)?;
         // SAFETY: the caller's promise.
         let work = unsafe { self.prepare(function, arguments, extra) }?;
+        if let Work::Launch(launch) = &work {
+            self.reserve_local_memory(launch.kernel.local_bytes())?;
+        }
         self.submit(stream, work)
     }
 }
@@ -228,6 +248,25 @@ calls! {
     [cuLibraryGetKernel since 12000] (kernel: Out<Handle>, library: Handle, name: Text) |call| {
         require(matches!(call.code(library)?, Code::Library), INVALID_HANDLE)?;
         kernel.fill(|| call.add_code(Code::Kernel(Kernel::named(&name)?, library)))
+    }
+    [cuKernelGetFunction since 12000] (function: Out<Handle>, kernel: Handle) |call| {
+        match call.code(kernel)? {
+            Code::Kernel(kernel, of) => function.fill(|| call.add_code(Code::Function(kernel, of))),
+            _ => Err(INVALID_HANDLE),
+        }
+    }
+    [cuFuncGetAttribute since 2000] (value: Out<c_int>, attribute: c_int, function: Handle) |call| {
+        match call.code(function)? {
+            Code::Function(kernel, _) => kernel.attribute(attribute, &value),
+            _ => Err(INVALID_HANDLE),
+        }
+    }
+    [cuKernelGetAttribute since 12000]
+    (value: Out<c_int>, attribute: c_int, kernel: Handle, _device: c_int) |call| {
+        match call.code(kernel)? {
+            Code::Kernel(kernel, _) => kernel.attribute(attribute, &value),
+            _ => Err(INVALID_HANDLE),
+        }
     }
     [cuFuncGetParamInfo since 12040]
     (function: Handle, index: usize, offset: Out<usize>, bytes: Out<usize>) |call| {

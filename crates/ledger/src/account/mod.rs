@@ -1,10 +1,12 @@
 //! What a process holds at one moment. This is the JSON of `why`, so keys are only ever added.
 
+mod context;
 mod report;
 mod text;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::context::ContextSource;
 use crate::{Frame, Moves, Process};
 
 /// One process's account.
@@ -108,6 +110,8 @@ pub struct ContextOverhead {
     pub cause: String,
     /// How much.
     pub context_bytes: u64,
+    /// Its large parts, largest first.
+    pub sources: Vec<ContextSource>,
 }
 
 /// One library's share.

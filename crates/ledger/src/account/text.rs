@@ -152,6 +152,9 @@ impl fmt::Display for CardAccount {
         if !causes.is_empty() {
             writeln!(f, "\n  The context: {}.", causes.join(", "))?;
         }
+        for source in self.context.iter().flat_map(|it| &it.sources) {
+            writeln!(f, "  {source}")?;
+        }
         if self.moves.has_moved() {
             writeln!(f, "\n  {}", self.moves)?;
         }

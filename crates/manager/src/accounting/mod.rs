@@ -7,6 +7,7 @@
 //! safe side beside others.
 
 mod overhead;
+mod sources;
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use ebbtide_pool::GRANULE;
 
 pub use self::overhead::{Cause, ContextOverhead};
 use self::overhead::{GROWTH_BYTES, UNSEEN_BYTES};
+pub use self::sources::{Source, Sources};
 use crate::device::Device;
 use crate::streams::Heap;
 use crate::sync::Mutex;
@@ -39,6 +41,7 @@ struct State {
     /// NVML is not asked again.
     measured_at: Option<u64>,
     overhead: ContextOverhead,
+    sources: Sources,
     /// What the driver has added to the forwarded blocks, in rounding them up.
     rounding_bytes: u64,
 }
@@ -93,6 +96,7 @@ impl Meter {
     pub(crate) fn forget_contexts(&self) {
         let state = &mut *self.state.lock();
         (state.context_bytes, state.measured_at, state.overhead) = Default::default();
+        state.sources = Sources::default();
     }
 
     /// What the driver holds for the process beyond our blocks. It is measured anew only if the
@@ -143,6 +147,11 @@ impl Meter {
         }
     }
 
+    /// The calls that made the context grow.
+    pub fn sources(&self) -> Sources {
+        self.state.lock().sources.clone()
+    }
+
     /// Measures a call that creates a context.
     pub(crate) fn measure_creation<T>(&self, call: impl FnOnce() -> Option<T>) -> Option<T> {
         let device = &self.device;
@@ -160,14 +169,20 @@ impl Meter {
             let figures = after.0.map(|own| (before.0.unwrap_or(0), own));
             if let Some((from, to)) = figures.or(before.1.zip(after.1)) {
                 let cost = (to as i64 - after.2) - (from as i64 - before.2);
-                self.charge(Cause::Creation, cost.max(0));
+                self.charge(Cause::Creation, cost.max(0), None);
             }
         }
         outcome
     }
 
     /// Measures a call in the current context. It costs two free-memory queries, which a capture allows.
-    pub fn measure<T>(&self, cause: Cause, call: impl FnOnce() -> T) -> T {
+    /// If the call takes memory, `source` gets its outcome and the amount, with no lock held.
+    pub fn measure<T>(
+        &self,
+        cause: Cause,
+        call: impl FnOnce() -> T,
+        source: impl FnOnce(&T, u64) -> Source,
+    ) -> T {
         let beyond_held = || {
             let _relaxed = self.device.driver().relax();
             Some(-((self.device.free_bytes()? + self.held_bytes()) as i64))
@@ -176,7 +191,8 @@ impl Meter {
         if let Some(change) = after.zip(before).map(|(after, before)| after - before)
             && change != 0
         {
-            self.charge(cause, change);
+            let source = (change > 0).then(|| source(&outcome, change as u64));
+            self.charge(cause, change, source);
         }
         outcome
     }
@@ -184,13 +200,13 @@ impl Meter {
     /// For hooks that come late, once the earlier blocks are counted: the rest is the context's.
     pub fn measure_earlier(&self) {
         if let Some(own) = self.reading().driver_bytes {
-            self.charge(Cause::Earlier, own as i64);
+            self.charge(Cause::Earlier, own as i64, None);
         }
     }
 
     /// Other threads and processes move the card's figures too, so a change counts only as far as
     /// the process's own figure bears it out.
-    fn charge(&self, cause: Cause, change: i64) {
+    fn charge(&self, cause: Cause, change: i64, source: Option<Source>) {
         let cached_bytes = self.device.pools().cached_bytes();
         let own = self.device.process_bytes();
         let own = own.map(|own| own as i64 - (self.held_bytes() + cached_bytes) as i64);
@@ -199,6 +215,13 @@ impl Meter {
         // With no such figure, a change that the cause cannot plausibly have made is a neighbour's.
         let room = (cause.plausible_bytes()).saturating_sub(state.overhead.of(cause)) as i64;
         let gap = own.map_or(change.min(room), |own| own - known);
-        (state.overhead).change(cause, change.clamp(gap.min(0), gap.max(0)));
+        let (before, change) = (state.overhead, change.clamp(gap.min(0), gap.max(0)));
+        state.overhead.change(cause, change);
+        if let Some(source) = source.filter(|_| change > 0) {
+            state.sources.add(cause, source, change as u64);
+        }
+        for (cause, bytes) in before.iter() {
+            (state.sources).remove(cause, bytes.saturating_sub(state.overhead.of(cause)));
+        }
     }
 }

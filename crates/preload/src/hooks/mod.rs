@@ -6,6 +6,7 @@ mod copies;
 mod forward;
 mod graphs;
 mod ipc;
+mod kernel_names;
 mod launch_fast_path;
 mod lifecycle;
 mod naming;

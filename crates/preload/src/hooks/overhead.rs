@@ -1,23 +1,27 @@
 //! Decides around which calls the context's memory is measured. That costs about 20 µs, so a call
 //! that programs repeat is measured only the first time for each kernel, module or graph.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::hash::{BuildHasher, Hash};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use ebbtide_cuda::Stream;
-use ebbtide_cuda::sys::CUresult;
-use ebbtide_manager::{Cause, Engine};
+use ebbtide_cuda::sys::{CUDA_SUCCESS, CUresult};
+use ebbtide_manager::{Cause, Engine, Source};
 use ebbtide_os::process;
 use foldhash::quality::FixedState;
 use parking_lot::Mutex;
 
-use super::{Call, forward, launch_fast_path, operands};
+use super::{Call, forward, kernel_names, launch_fast_path, operands};
 
 /// Far above the kernels of a large program. Once they are used up, the rest is unexplained.
 const SLOTS: usize = 1 << 16;
 const PROBES: usize = 16;
+/// A context starts with this much local memory for each thread.
+const DEFAULT_STACK_BYTES: u64 = 1024;
+/// Above the threads that any card can run at once.
+const MOST_RESIDENT_THREADS: u64 = 1 << 20;
 const LEAST_EPOCH: Duration = Duration::from_secs(5);
 
 /// The hashes of the calls that have been measured. It is never locked.
@@ -31,10 +35,66 @@ pub fn measured(
     cause: Cause,
     forward: impl FnOnce() -> CUresult,
 ) -> CUresult {
-    match call.state.engine.cards().current() {
-        Ok(card) => card.meter().measure(cause, forward),
+    measured_for(call, cause, Subject::Unknown, forward)
+}
+
+/// What a call is about.
+#[derive(Clone, Copy)]
+enum Subject<'n> {
+    Unknown,
+    Named(&'n CStr),
+    /// A kernel's, or else one with no name.
+    Handle(*mut c_void),
+}
+
+fn measured_for(
+    call: &Call<impl Fn() -> CUresult>,
+    cause: Cause,
+    subject: Subject,
+    forward: impl FnOnce() -> CUresult,
+) -> CUresult {
+    let engine = &call.state.engine;
+    let source = |&result: &CUresult, bytes| {
+        let has_launched = cause == Cause::Launches && result == CUDA_SUCCESS;
+        source(engine, subject, has_launched.then_some(bytes))
+    };
+    match engine.cards().current() {
+        Ok(card) => card.meter().measure(cause, forward, source),
         Err(_) => forward(),
     }
+}
+
+/// Names a call that has taken memory. `launch_bytes` is how much, if it launched a kernel.
+fn source(engine: &Engine, subject: Subject, launch_bytes: Option<u64>) -> Source {
+    let (name, local_bytes) = match subject {
+        Subject::Unknown => (None, None),
+        Subject::Named(name) => (Some(name.to_string_lossy().into()), None),
+        Subject::Handle(handle) => {
+            let kernel = kernel_names::get(handle);
+            let local_bytes = kernel
+                .as_ref()
+                .zip(launch_bytes)
+                .and_then(|(kernel, bytes)| {
+                    let _relaxed = engine.driver().relax();
+                    // SAFETY: the program has just launched it, and got it from a call for that kind.
+                    let each = unsafe { engine.driver().local_bytes(handle, kernel.kind) }?;
+                    (each > DEFAULT_STACK_BYTES && bytes <= each * MOST_RESIDENT_THREADS)
+                        .then_some(each)
+                });
+            (kernel.map(|it| it.name), local_bytes)
+        }
+    };
+    Source {
+        site: ebbtide_sites::here(),
+        name,
+        local_bytes,
+    }
+}
+
+/// Measures a call that loads the file or the kernel of that name.
+pub fn load(call: &Call<impl Fn() -> CUresult>, name: Option<&CStr>) -> CUresult {
+    let subject = name.map_or(Subject::Unknown, Subject::Named);
+    measured_for(call, Cause::Modules, subject, || forward::with_retry(call))
 }
 
 /// Measures a call that may need memory.
@@ -47,7 +107,7 @@ pub fn measure_only(call: &Call<impl Fn() -> CUresult>, cause: Cause) -> CUresul
     measured(call, cause, || call.forward())
 }
 
-pub fn unload(call: &Call<impl Fn() -> CUresult>) -> CUresult {
+pub fn unload(call: &Call<impl Fn() -> CUresult>, owner: *mut c_void) -> CUresult {
     // Each new epoch has every kernel measured again, which a loop that unloads must not pay for.
     static BEGAN: Mutex<Option<Instant>> = Mutex::new(None);
     if let Some(mut began) = BEGAN.try_lock()
@@ -58,6 +118,7 @@ pub fn unload(call: &Call<impl Fn() -> CUresult>) -> CUresult {
         launch_fast_path::clear();
     }
     operands::forget_kernels();
+    kernel_names::forget(owner);
     measure_only(call, Cause::Modules)
 }
 
@@ -67,9 +128,13 @@ pub fn lookup(call: &Call<impl Fn() -> CUresult>, handle: *mut c_void) -> CUresu
 }
 
 /// The same for a search by name.
-pub fn search(call: &Call<impl Fn() -> CUresult>, subject: impl Hash) -> CUresult {
-    match is_first(&call.state.engine, Cause::Modules, subject) {
-        Some(true) => measure(call, Cause::Modules),
+pub fn search(
+    call: &Call<impl Fn() -> CUresult>,
+    owner: *mut c_void,
+    name: Option<&CStr>,
+) -> CUresult {
+    match is_first(&call.state.engine, Cause::Modules, (owner, name)) {
+        Some(true) => load(call, name),
         _ => forward::with_retry(call),
     }
 }
@@ -95,7 +160,7 @@ fn by_handle(
         launch_fast_path::add(cause, handle);
     }
     match is_first {
-        Some(true) => measured(call, cause, forward),
+        Some(true) => measured_for(call, cause, Subject::Handle(handle), forward),
         _ => forward(),
     }
 }

@@ -9,12 +9,12 @@ use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use ebbtide_cuda::Stream;
 use ebbtide_cuda::sys::{
     self, CUDA_MEMCPY2D, CUDA_MEMCPY3D, CUcontext, CUdevice, CUdeviceptr, CUgraphNodeParams,
     CUipcMemHandle, CUlaunchConfig, CUmemAccessDesc, CUmemAllocationProp, CUmemLocation,
     CUmemPoolProps, CUmemoryPool, CUresult, CUstream,
 };
+use ebbtide_cuda::{KernelKind, Stream};
 use ebbtide_manager::Cause;
 
 use super::operands::Operands::{self, Graph, Kernel, Lists, Nothing, One, Structures, Two};
@@ -23,8 +23,9 @@ use super::operands::{
     CUDA_MEMCPY3D_BATCH_OP_BYTES, CUDA_MEMCPY3D_PEER_BYTES,
 };
 use super::{
-    Hook, LAUNCH_GATE, alloc, checkpoint, copies, enter, forward, graphs, ipc, launch_fast_path,
-    lifecycle, naming, out_of_line, overhead, pages, pinned, pins, pools, queries,
+    Hook, LAUNCH_GATE, alloc, checkpoint, copies, enter, forward, graphs, ipc, kernel_names,
+    launch_fast_path, lifecycle, naming, out_of_line, overhead, pages, pinned, pins, pools,
+    queries,
 };
 use crate::frameworks::python;
 
@@ -221,17 +222,17 @@ hooks! { |call, default|
     cuArray3DCreate_v2(out: Ptr, shape: Ptr) => overhead::measure(&call, Cause::Arrays);
     cuMipmappedArrayCreate(out: Ptr, shape: Ptr, levels: c_uint) => overhead::measure(&call, Cause::Arrays);
     cuCtxSetLimit(limit: c_int, value: usize) => overhead::measure(&call, Cause::Limits);
-    cuModuleLoad(out: Ptr, path: Ptr) => overhead::measure(&call, Cause::Modules);
+    cuModuleLoad(out: Ptr, path: Ptr) => overhead::load(&call, text(path));
     cuModuleLoadData(out: Ptr, image: Ptr) => overhead::measure(&call, Cause::Modules);
     cuModuleLoadDataEx(out: Ptr, image: Ptr, count: c_uint, options: Ptr, values: Ptr) => overhead::measure(&call, Cause::Modules);
     cuModuleLoadFatBinary(out: Ptr, image: Ptr) => overhead::measure(&call, Cause::Modules);
-    cuModuleGetFunction(out: Ptr, module: Ptr, name: Ptr) => overhead::search(&call, (module, text(name)));
+    cuModuleGetFunction(out: Ptr, module: Ptr, name: Ptr) => kernel_names::found(overhead::search(&call, module, text(name)), out, KernelKind::Function, module, text(name));
     cuLibraryLoadData(out: Ptr, code: Ptr, jit: Ptr, jit_values: Ptr, jit_count: c_uint, options: Ptr, values: Ptr, count: c_uint) => overhead::measure(&call, Cause::Modules);
-    cuLibraryLoadFromFile(out: Ptr, path: Ptr, jit: Ptr, jit_values: Ptr, jit_count: c_uint, options: Ptr, values: Ptr, count: c_uint) => overhead::measure(&call, Cause::Modules);
+    cuLibraryLoadFromFile(out: Ptr, path: Ptr, jit: Ptr, jit_values: Ptr, jit_count: c_uint, options: Ptr, values: Ptr, count: c_uint) => overhead::load(&call, text(path));
     cuLibraryGetModule(out: Ptr, library: Ptr) => overhead::lookup(&call, library);
-    cuKernelGetFunction(out: Ptr, kernel: Ptr) => overhead::lookup(&call, kernel), unless launch_fast_path::lookup(kernel);
+    cuKernelGetFunction(out: Ptr, kernel: Ptr) => kernel_names::converted(overhead::lookup(&call, kernel), out, kernel), unless launch_fast_path::lookup(kernel);
     cuFuncLoad(function: Ptr) => overhead::lookup(&call, function), unless launch_fast_path::lookup(function);
-    cuLibraryGetKernel(out: Ptr, library: Ptr, name: Ptr) => overhead::search(&call, (library, text(name)));
+    cuLibraryGetKernel(out: Ptr, library: Ptr, name: Ptr) => kernel_names::found(overhead::search(&call, library, text(name)), out, KernelKind::Kernel, library, text(name));
     cuModuleGetGlobal_v2(out: *mut CUdeviceptr, bytes: Ptr, module: Ptr, name: Ptr) => checkpoint::note_if_managed(overhead::lookup(&call, module), out);
     cuLibraryGetGlobal(out: Ptr, bytes: Ptr, library: Ptr, name: Ptr) => overhead::lookup(&call, library);
     cuFuncGetAttribute(out: Ptr, attribute: c_int, function: Ptr) => overhead::lookup(&call, function), unless launch_fast_path::lookup(function);
@@ -240,8 +241,8 @@ hooks! { |call, default|
     cuKernelSetAttribute(attribute: c_int, value: c_int, kernel: Ptr, device: CUdevice) => overhead::lookup(&call, kernel), unless launch_fast_path::lookup(kernel);
     cuOccupancyMaxActiveBlocksPerMultiprocessor(out: Ptr, function: Ptr, threads: c_int, shared: usize) => overhead::lookup(&call, function), unless launch_fast_path::lookup(function);
     cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(out: Ptr, function: Ptr, threads: c_int, shared: usize, flags: c_uint) => overhead::lookup(&call, function), unless launch_fast_path::lookup(function);
-    cuModuleUnload(module: Ptr) => overhead::unload(&call);
-    cuLibraryUnload(library: Ptr) => overhead::unload(&call);
+    cuModuleUnload(module: Ptr) => overhead::unload(&call, module);
+    cuLibraryUnload(library: Ptr) => overhead::unload(&call, library);
     cuGraphExecDestroy(graph: Ptr) => overhead::measured(&call, Cause::Graphs, || graphs::destroy(&call, graph));
     cuDeviceGraphMemTrim(device: CUdevice) => overhead::measure_only(&call, Cause::Graphs);
     cuArrayDestroy(array: Ptr) => overhead::measure_only(&call, Cause::Arrays);

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 
 use ebbtide_ledger::Process;
 use ebbtide_ledger::account::{
-    Account, Block, CardAccount, ContextOverhead, Detail, Figures, Library, Line, Origin, Pinned,
-    PinnedLine,
+    Account, Block, CardAccount, Detail, Figures, Library, Line, Origin, Pinned, PinnedLine,
 };
 use ebbtide_manager::{Error, NO_LIMIT, NO_SITE, Stats};
 use ebbtide_os::process;
@@ -142,9 +141,9 @@ fn of_card(
     let mut figures = Figures::default();
     shares.values().for_each(|&share| figures += share);
     let context_bytes = reading.overhead.total_bytes();
-    let overhead = |(cause, context_bytes): (ebbtide_manager::Cause, u64)| ContextOverhead {
-        cause: cause.to_string(),
-        context_bytes,
+    let sources = match detail {
+        Detail::Totals => Default::default(),
+        _ => card.meter().sources(),
     };
     let mut account = CardAccount {
         card: device.index(),
@@ -158,7 +157,7 @@ fn of_card(
         unexplained_bytes: (reading.driver_bytes)
             .map(|own| own as i64 - (figures.held_bytes + context_bytes) as i64),
         driver_bytes: reading.driver_bytes,
-        context: reading.overhead.iter().map(overhead).collect(),
+        context: super::context::by_cause(&reading.overhead, &sources),
         ..CardAccount::default()
     };
     if detail != Detail::Totals {

@@ -1,6 +1,7 @@
 //! What the process says of its memory: on request, after a failure, and at exit.
 
 pub mod account;
+mod context;
 pub mod control;
 mod estimate;
 pub mod exit_report;

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_void};
 use std::ptr::null;
 
-use ebbtide_cuda::Stream;
+use ebbtide_cuda::{KernelKind, Stream};
 
 use crate::support::*;
 
@@ -27,6 +27,15 @@ fn load(name: &CStr) -> [usize; 2] {
 fn parameter_bytes(card: &Card, kernel: usize) -> Vec<usize> {
     // SAFETY: the kernel stays loaded.
     unsafe { card.driver.parameter_bytes(kernel as *mut c_void) }.collect()
+}
+
+fn local_bytes(card: &Card, [function, kernel]: [usize; 2]) -> [Option<u64>; 2] {
+    let kinds = [
+        (function, KernelKind::Function),
+        (kernel, KernelKind::Kernel),
+    ];
+    // SAFETY: the kernels stay loaded.
+    kinds.map(|(handle, kind)| unsafe { card.driver.local_bytes(handle as *mut c_void, kind) })
 }
 
 fn launch(kernel: usize, stream: Stream, arguments: *const *const u64, extra: *const usize) {
@@ -98,6 +107,9 @@ fn a_capture_survives_questions_about_its_graph_and_its_kernels() {
         let _relaxed = card.driver.relax().unwrap();
         parameter_bytes(&card, add)
     });
+    let relaxed = card.driver.relax().unwrap();
+    assert_eq!(local_bytes(&card, kernels), [Some(0); 2]);
+    drop(relaxed);
     let graphs =
         [stream, joined, other.get(), Stream::PER_THREAD].map(|it| card.driver.captured_graph(it));
     join.record(joined)
@@ -115,4 +127,23 @@ fn a_capture_survives_questions_about_its_graph_and_its_kernels() {
     assert_eq!(read(address), 14);
     ok!(cuGraphExecDestroy(executable));
     ok!(cuMemFree_v2(address));
+}
+
+#[test]
+fn a_launch_itself_takes_local_memory_for_far_more_threads_than_it_has() {
+    isolated(|| {
+        let card = Card::new();
+        let (kernels, index) = (load(c"local_array"), 1u64);
+        let free_bytes = card.free_bytes();
+        launch(
+            kernels[0],
+            Stream::LEGACY,
+            [&raw const index].as_ptr(),
+            null(),
+        );
+        let threads = free_bytes.saturating_sub(card.free_bytes()) / (16 << 10);
+        assert!((1 << 10..1 << 20).contains(&threads), "{threads}");
+        assert_eq!(local_bytes(&card, kernels), [Some(16 << 10); 2]);
+        card.synchronize();
+    });
 }
