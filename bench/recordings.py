@@ -1,4 +1,4 @@
-"""Measures `ebbtide report --html` on made-up recordings of ten million events. It needs no GPU."""
+"""Measures `ebbtide report --html` on made-up recordings of up to a day. It needs no GPU."""
 
 import argparse
 import os
@@ -10,14 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[1]
-WRITER = ["cargo", "run", "--quiet", "-p", "ebbtide-ledger", "--example", "synthetic", "--"]
+WRITER = ["cargo", "run", "-q", "--release", "-p", "ebbtide-ledger", "--example", "synthetic", "--"]
 MIB = 1 << 20
 EVENTS = 10_000_000
+DAY_EVENTS = 2_500_000_000
 SHAPES = {
     "training": "a training loop with a leak",
     "live": "nothing is ever freed",
     "sites": "100,000 sites",
     "marks": "100,000 sites and 100,000 marks",
+    "day": "a day of training with a leak, thinned",
 }
 
 
@@ -28,9 +30,16 @@ class Cost:
     cpu_s: float
     memory_bytes: int
     page_bytes: int
+    finds_growth: bool
 
-    def is_in_bounds(self) -> bool:
-        return self.wall_s < 10 and self.memory_bytes < 1024 * MIB and self.page_bytes < 10 * MIB
+    def is_in_bounds(self, shape: str) -> bool:
+        return (
+            self.wall_s < (60 if shape == "day" else 10)
+            and self.file_bytes < 2048 * MIB
+            and self.memory_bytes < 1024 * MIB
+            and self.page_bytes < 10 * MIB
+            and (self.finds_growth or shape not in ("training", "day"))
+        )
 
 
 def measure(ebbtide: Path, shape: str, events: int) -> Cost:
@@ -51,6 +60,7 @@ def measure(ebbtide: Path, shape: str, events: int) -> Cost:
             cpu_s=usage.ru_utime + usage.ru_stime,
             memory_bytes=usage.ru_maxrss << 10,
             page_bytes=page.stat().st_size,
+            finds_growth='"kind":"growth"' in page.read_text(),
         )
 
 
@@ -63,12 +73,13 @@ def main() -> None:
     print("| Recording | Events | File | Time | CPU time | Memory | Page | In bounds |")
     print("|---|--:|--:|--:|--:|--:|--:|---|")
     for shape, description in SHAPES.items():
-        for events in (EVENTS // 10, EVENTS):
+        for events in [DAY_EVENTS] if shape == "day" else [EVENTS // 10, EVENTS]:
             cost = measure(ebbtide, shape, events)
+            verdict = "yes" if cost.is_in_bounds(shape) else "NO"
             print(
                 f"| {description} | {events:,} | {cost.file_bytes / MIB:.0f} MiB",
                 f"{cost.wall_s:.2f} s | {cost.cpu_s:.2f} s | {cost.memory_bytes / MIB:.0f} MiB",
-                f"{cost.page_bytes / MIB:.1f} MiB | {'yes' if cost.is_in_bounds() else 'NO'} |",
+                f"{cost.page_bytes / MIB:.1f} MiB | {verdict} |",
                 sep=" | ",
                 flush=True,
             )

@@ -2,17 +2,22 @@
 
 use std::io::{self, BufWriter, StdoutLock, Write};
 
-use ebbtide_ledger::recording::{Encoder, Record};
+use ebbtide_ledger::recording::{Encoder, Record, Thinner, WHOLE_EVENTS};
 use ebbtide_ledger::{Frame, Process, Site};
 
 const MIB: u64 = 1 << 20;
 const MANY: u32 = 100_000;
+/// The time of one event in a day of training, which then has 2.5 billion.
+const BUSY_EVENT_NS: u64 = 34_560;
+const DAY_EVENTS: u64 = 2_500_000_000;
 
 struct Program {
+    thinner: Thinner,
     encoder: Encoder,
     bytes: Vec<u8>,
     out: BufWriter<StdoutLock<'static>>,
     time_ns: u64,
+    event_ns: u64,
     events: u64,
     live_bytes: u64,
     held_bytes: u64,
@@ -23,7 +28,7 @@ type Block = (u64, u64);
 
 fn main() -> io::Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
-    let usage = || io::Error::other("usage: synthetic training|live|sites|marks EVENTS");
+    let usage = || io::Error::other("usage: synthetic training|live|sites|marks|day EVENTS");
     let [shape, events] = &arguments[..] else {
         return Err(usage());
     };
@@ -31,6 +36,7 @@ fn main() -> io::Result<()> {
     let mut program = Program::new()?;
     match shape.as_str() {
         "training" => program.train(events)?,
+        "day" => program.day(events)?,
         "live" => program.scatter(events, 100, false, u64::MAX)?,
         "sites" => program.scatter(events, MANY, true, u64::MAX)?,
         "marks" => program.scatter(events, MANY, true, events.div_ceil(MANY.into()))?,
@@ -50,10 +56,12 @@ impl Program {
         };
         let mut bytes = Vec::new();
         let mut program = Self {
+            thinner: Thinner::after(WHOLE_EVENTS.into()),
             encoder: Encoder::new(&process, "synthetic", 0, &mut bytes),
             bytes,
             out: BufWriter::new(io::stdout().lock()),
             time_ns: 0,
+            event_ns: 2_000_000,
             events: 0,
             live_bytes: 0,
             held_bytes: 0,
@@ -89,6 +97,26 @@ impl Program {
         Ok(())
     }
 
+    /// A model with 1,000 activations of varying sizes, one of which is kept at every 100th step. With
+    /// fewer events than a day has, thinning begins as much earlier.
+    fn day(&mut self, events: u64) -> io::Result<()> {
+        self.thinner = Thinner::after(events / (DAY_EVENTS / u64::from(WHOLE_EVENTS)));
+        self.event_ns = BUSY_EVENT_NS;
+        (0..=40).try_for_each(|id| self.site(id, "PyTorch"))?;
+        (0..600).try_for_each(|_| self.allocate(40, 8 * MIB).map(drop))?;
+        let mut step = 0;
+        while self.events < events {
+            let bytes = MIB + step * 7919 % 1024 * 1024;
+            let activations = (0..1000).map(|index| self.allocate(index % 40, bytes));
+            let activations = activations.collect::<io::Result<Vec<_>>>()?;
+            for &block in activations[usize::from(step % 100 == 0)..].iter().rev() {
+                self.free(block)?;
+            }
+            step += 1;
+        }
+        Ok(())
+    }
+
     /// Blocks from each of `sites` in turn. If `frees`, each lives until its site's next.
     fn scatter(&mut self, events: u64, sites: u32, frees: bool, marks_each: u64) -> io::Result<()> {
         (0..sites).try_for_each(|id| self.site(id, ["CuPy", "JAX"][id as usize % 2]))?;
@@ -109,7 +137,8 @@ impl Program {
     }
 
     fn put(&mut self, record: impl FnOnce(u64) -> Record) -> io::Result<()> {
-        self.encoder.encode(&record(self.time_ns), &mut self.bytes);
+        let write = &mut |it: &_| self.encoder.encode(it, &mut self.bytes);
+        self.thinner.put(&record(self.time_ns), write);
         self.out.write_all(&self.bytes)?;
         self.bytes.clear();
         Ok(())
@@ -138,7 +167,7 @@ impl Program {
     }
 
     fn allocate(&mut self, site: u32, bytes: u64) -> io::Result<Block> {
-        // Multiplying by an odd number scatters addresses, and never gives one twice.
+        // Multiplying by an odd number scatters addresses, and never gives one twice in 2^32 events.
         let address = (self.events.wrapping_mul(0x9e37_79b9) % (1 << 32)) << 9;
         self.live_bytes += bytes;
         self.event(|time_ns| Record::Allocate {
@@ -173,7 +202,7 @@ impl Program {
     }
 
     fn event(&mut self, record: impl FnOnce(u64) -> Record) -> io::Result<()> {
-        (self.events, self.time_ns) = (self.events + 1, self.time_ns + 2_000_000);
+        (self.events, self.time_ns) = (self.events + 1, self.time_ns + self.event_ns);
         self.put(record)
     }
 

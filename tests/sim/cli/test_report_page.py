@@ -62,13 +62,33 @@ def test_the_timeline_zooms_and_tells_levels(tab, show):
 def test_the_flame_graph_zooms_and_shows_inner_calls(tab, show):
     show(SAMPLE)
     everything = tab.texts("#flame button")
-    assert "cuBLAS · 256.5 MiB" in everything
+    assert "cuBLAS · 256.5 MiB · grows" in everything
     tab.click("#flame button[title^='solve.f90:21']")
     assert len(tab.texts("#flame button")) == 4
     tab.click("#flame button")
     assert tab.texts("#flame button") == everything
     tab.click("#inner")
-    assert "cublasCreate_v2 · 256.5 MiB" in tab.texts("#flame button")
+    assert "cublasCreate_v2 · 256.5 MiB · grows" in tab.texts("#flame button")
+
+
+def test_the_flame_graph_opens_down_to_the_layer_that_grows(tab, show, tmp_path):
+    frames = [
+        (FRAME, "linear", "/v/site-packages/torch/nn/functional.py", 1, ""),
+        (FRAME, "Output.forward", "/v/site-packages/models/bert.py", 2, ""),
+        (FRAME, "<module>", "train.py", 3, ""),
+    ]
+    step = [(MARK, 1000, "step"), (ALLOCATE, 1000, 0, 2, 8 * MIB, 0, 0)]
+    (tmp_path / "leak").write_bytes(
+        recording(
+            (HEADER, "", 0, 1, "", 0, "", 0),
+            (CARD, 0, "", 1024 * MIB),
+            *frames,
+            (SITE, 0, "PyTorch", "", 1, 2, 3, 0, 1, 2),
+            *(step * 4),
+        )
+    )
+    show(tmp_path / "leak")
+    assert tab.texts("#flame button")[-1] == "bert.py:2 Output.forward · 32.0 MiB · grows"
 
 
 def test_it_follows_the_theme_and_fits_a_narrow_window(tab, show):

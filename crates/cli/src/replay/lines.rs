@@ -7,7 +7,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 
 pub const MAX_LINE_BYTES: usize = 64 << 10;
-pub const MAX_LINES: u32 = 50_000_000;
+pub const MAX_LINES: u32 = ebbtide_ledger::recording::WHOLE_EVENTS;
 /// Counted after decompression, since a small gzip file can hold any amount.
 const MAX_TEXT_BYTES: u64 = 4 << 30;
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io::Read;
 
+use ebbtide_ledger::Count;
 use ebbtide_ledger::recording::{Reader, Record};
 
 use super::lines::MAX_LINES;
@@ -29,6 +30,12 @@ pub fn read(file: impl Read) -> Result<Trace, String> {
                 address, stream, ..
             } => Some((address, stream, None)),
             Record::Failure { .. } => None,
+            Record::Thinned { .. } => {
+                return Err(format!(
+                    "it was thinned after {}, and a replay needs every event: record a shorter run",
+                    Count(events.into(), "event")
+                ));
+            }
             _ => continue,
         };
         events += 1;

@@ -130,11 +130,24 @@ impl Recording {
             false => "",
         };
         format!(
-            "{}; {} and {} in {}{cut_off}",
+            "{}; {} and {} in {}{cut_off}{}",
             self.process(),
             Count(summary.events, "event"),
             Count(summary.marks, "mark"),
-            Elapsed(summary.duration_ns)
+            Elapsed(summary.duration_ns),
+            self.thinning()
+                .map(|it| format!(". {it}"))
+                .unwrap_or_default()
         )
+    }
+
+    fn thinning(&self) -> Option<String> {
+        let thinned = self.summary.thinned?;
+        Some(format!(
+            "It is thinned after {}, and lacks {} of short-lived blocks. The peak and the survivors \
+             are exact, but churn and failures are undercounted.",
+            Elapsed(thinned.from_ns),
+            Count(thinned.omitted_events, "event")
+        ))
     }
 }

@@ -32,11 +32,12 @@ pub fn shortened(text: &str) -> String {
 /// Those that have rows, with `most` rows at most.
 pub fn tables(card: &CardSummary, most: usize) -> Vec<Table> {
     let growth = card.growth.iter().map(|it| {
-        let steps = Count(it.steps, if it.mark.is_some() { "step" } else { "call" });
-        row(
-            &[&Bytes(it.grown_bytes), &Bytes(it.step_bytes), &steps],
-            &it.origin,
-        )
+        let (grown, step) = (Bytes(it.grown_bytes), Bytes(it.step_bytes));
+        let mut row = row(&[&grown, &step, &it.count()], &it.origin);
+        if let (Some(line), Some(inner)) = (row.last_mut(), &it.inner) {
+            *line += &shortened(&format!(" > {inner} in {}", inner.function));
+        }
+        row
     });
     let intervals = card.between_marks.iter().flat_map(|interval| {
         let (at, from, to) = (

@@ -159,3 +159,19 @@ fn a_closed_pipe_is_no_error_but_a_full_disk_is() {
     let full = File::options().write(true).open("/dev/full").unwrap();
     fails(125, command.stdout(full), &["cannot write"]);
 }
+
+#[test]
+fn a_thinned_recording_says_so_in_its_report_and_is_not_replayed() {
+    let machine = Machine::without_driver();
+    let mut writer = Writer::new("run", 1, None);
+    writer.allocate(0, 0x1000, GIB).free(0x1000);
+    let omitted_events = 4000;
+    writer.put(&ebbtide_ledger::recording::Record::Thinned { omitted_events });
+    machine.write("long", &writer.file);
+    let mut replay = machine.ebbtide("replay long");
+    fails(2, &mut replay, &["thinned after 2 events"]);
+    let text = succeeds(&mut machine.ebbtide("report long")).stdout;
+    assert!(text.contains("It is thinned after") && text.contains("lacks 4,000 events"));
+    let report = json(&mut machine.ebbtide("report long --json"));
+    assert_eq!(report["recordings"][0]["thinned"]["omitted_events"], 4000);
+}

@@ -5,6 +5,7 @@ mod framing;
 mod read;
 #[cfg(test)]
 mod tests;
+mod thin;
 mod wire;
 
 use std::io;
@@ -14,12 +15,16 @@ use serde::{Deserialize, Serialize};
 pub use self::encode::Encoder;
 pub(crate) use self::read::{Entry, Stack};
 pub use self::read::{Reader, read_header};
+pub use self::thin::Thinner;
 use crate::{Moves, Process, Site};
 
 /// The first bytes of every recording.
 pub const MAGIC: [u8; 8] = *b"EBBTIDER";
 /// The version that is written, and the newest that is read.
 pub const VERSION: u32 = 1;
+
+/// A recording has every allocation, free and failure up to this many. Then it is thinned.
+pub const WHOLE_EVENTS: u32 = 50_000_000;
 
 /// Whose recording it is.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -90,6 +95,8 @@ pub enum Record {
         spilled_bytes: u64,
         moves: Moves,
     },
+    /// From the first of these on, only some events are written. It counts all that were not, so far.
+    Thinned { omitted_events: u64 },
     /// Comes before the first record that uses `id`. Its frames are written as separate records.
     #[serde(skip)]
     Site { id: u32, site: Site },

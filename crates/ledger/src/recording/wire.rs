@@ -15,10 +15,13 @@ pub const MARK: u8 = 8;
 pub const SAMPLE: u8 = 9;
 pub const END: u8 = 10;
 pub const MOVES: u8 = 11;
+pub const THINNED: u8 = 12;
 
 /// The kind of each variant of [`Record`] but the last, in order. Postcard starts an enum with the
 /// variant's index, and the file has the kind in its place.
-pub const KINDS: [u8; 8] = [CARD, ALLOCATE, FREE, FAILURE, MARK, SAMPLE, END, MOVES];
+pub const KINDS: [u8; 9] = [
+    CARD, ALLOCATE, FREE, FAILURE, MARK, SAMPLE, END, MOVES, THINNED,
+];
 
 /// The encoder cuts text, stacks and commands to these, which keeps each body below 64 KiB.
 pub const MAX_TEXT_BYTES: usize = 4096;
@@ -105,6 +108,9 @@ fn relative_fields(record: &mut Record) -> (Option<&mut u64>, Option<[&mut u64; 
         | Record::Mark { time_ns, .. }
         | Record::Sample { time_ns, .. }
         | Record::End { time_ns } => (Some(time_ns), None),
-        Record::Card { .. } | Record::Moves { .. } | Record::Site { .. } => (None, None),
+        Record::Card { .. }
+        | Record::Moves { .. }
+        | Record::Thinned { .. }
+        | Record::Site { .. } => (None, None),
     }
 }

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::account::Origin;
-use crate::{Frame, Moves, Process};
+use crate::{Count, Frame, Moves, Process};
 
 /// One process's recording.
 #[derive(Debug, Serialize)]
@@ -18,6 +18,8 @@ pub struct Summary {
     pub cut_off: bool,
     /// How many allocations, frees and failures it has.
     pub events: u64,
+    /// What was left out, if the run was too long to keep every event.
+    pub thinned: Option<Thinned>,
     /// How many marks it has.
     pub marks: u64,
     /// In the order of first use.
@@ -25,6 +27,15 @@ pub struct Summary {
     /// An even selection of the marks: their times and labels.
     #[serde(skip)]
     pub drawn_marks: Vec<(u64, String)>,
+}
+
+/// The part of a recording that has only some of the events.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Thinned {
+    /// When it begins.
+    pub from_ns: u64,
+    /// How many allocations, frees and failures it lacks.
+    pub omitted_events: u64,
 }
 
 /// One card's part of a recording. Each list has its largest first.
@@ -51,7 +62,7 @@ pub struct CardSummary {
     pub end: LiveSet,
     /// What exit handlers left of `end`.
     pub never_freed_bytes: u64,
-    /// Lines that allocate and free large blocks over and over.
+    /// The user's lines that allocate and free large blocks over and over, and could reuse one.
     pub churn: Vec<Churn>,
     /// Lines whose requests found no room.
     pub failures: Vec<Failures>,
@@ -91,14 +102,45 @@ pub struct Growth {
     /// Who allocated it.
     #[serde(flatten)]
     pub origin: Origin,
-    /// The label of the first of the marks that were compared. With none, calls were.
+    /// The innermost frame under that line which tells its stacks apart, such as a model's layer.
+    pub inner: Option<Frame>,
+    /// The label of the first of the marks that were compared, if any were.
     pub mark: Option<String>,
-    /// Over how many calls, or steps from mark to mark.
+    /// What `steps` counts.
+    pub step: Step,
+    /// Over how many it grew.
     pub steps: u64,
     /// The growth for each.
     pub step_bytes: u64,
     /// The growth over them all.
     pub grown_bytes: u64,
+}
+
+/// The unit of a [`Growth`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Step {
+    /// From one mark to the next.
+    Mark,
+    /// A call of the line.
+    Call,
+    /// A block that was left behind.
+    Block,
+    /// A minute of a thinned recording.
+    Minute,
+}
+
+impl Growth {
+    /// Its steps, in words.
+    pub fn count(&self) -> Count {
+        let noun = match self.step {
+            Step::Mark => "step",
+            Step::Call => "call",
+            Step::Block => "block",
+            Step::Minute => "minute",
+        };
+        Count(self.steps, noun)
+    }
 }
 
 /// From one mark to the next.
@@ -197,6 +239,10 @@ pub struct PeakStack {
     pub frames: Vec<usize>,
     /// Which of them is the user's own line.
     pub own: Option<usize>,
+    /// Those of `frames` inside that line which tell one part of a model from another.
+    pub telling: Vec<usize>,
+    /// Whether a growth finding is about it.
+    pub grows: bool,
     /// How much it had live.
     pub live_bytes: u64,
 }

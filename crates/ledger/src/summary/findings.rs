@@ -8,9 +8,9 @@ use serde::Serialize;
 
 use super::growth::NOTABLE_BYTES;
 use super::names::{is_internal, is_work_space};
-use super::{CardSummary, Churn, Failures, Growth, LiveLine, LiveSet, Outside, Summary};
+use super::{CardSummary, Churn, Failures, Growth, LiveLine, LiveSet, Outside, Step, Summary};
 use crate::account::Origin;
-use crate::{Count, Elapsed, Moves, Printable, Site};
+use crate::{Count, Elapsed, Frame, Moves, Printable, Site};
 
 const GROWTH_FINDINGS: usize = 5;
 const CHURN_FINDINGS: usize = 3;
@@ -63,6 +63,8 @@ pub struct Finding {
     pub others: u64,
     /// The line that it is about, or the largest.
     pub site: Option<Origin>,
+    /// For growth, as in [`Growth::inner`].
+    pub inner: Option<Frame>,
     /// Its main figure.
     pub size_bytes: u64,
     /// For growth, that of each call or step.
@@ -86,7 +88,12 @@ pub fn findings<'s>(summaries: impl IntoIterator<Item = &'s Summary>) -> Vec<Fin
     for finding in all {
         // With no line to tell them apart, findings differ by their advice.
         let advice = finding.advice.clone().filter(|_| finding.site.is_none());
-        let key = (finding.kind, finding.site.clone(), advice);
+        let key = (
+            finding.kind,
+            finding.site.clone(),
+            finding.inner.clone(),
+            advice,
+        );
         let place = *places.entry(key).or_insert(distinct.len());
         match distinct.get_mut(place) {
             Some(first) => first.others += 1,
@@ -121,28 +128,32 @@ fn finding(kind: Kind, site: Option<&Origin>, size_bytes: u64, text: String) -> 
         card: 0,
         others: 0,
         site: site.cloned(),
+        inner: None,
         size_bytes,
         step_bytes: None,
     }
 }
 
 fn growth(growth: &Growth) -> Finding {
-    let (who, step) = (who(&growth.origin), Bytes(growth.step_bytes));
-    let grown = Bytes(growth.grown_bytes);
-    let text = match (&growth.mark, growth.steps) {
-        (Some(mark), steps) => format!(
-            "{who} grows by {step} from each mark like {} to the next: {grown} over {}.",
-            Quoted(mark),
-            Count(steps, "step")
+    let (mut who, step) = (who(&growth.origin), Bytes(growth.step_bytes));
+    if let Some(inner) = &growth.inner {
+        who += &format!(", in {} ({inner}),", Printable(&inner.function));
+    }
+    let (grown, count) = (Bytes(growth.grown_bytes), growth.count());
+    let text = match (growth.step, growth.steps) {
+        (Step::Mark, _) => format!(
+            "{who} grows by {step} from each mark like {} to the next: {grown} over {count}.",
+            Quoted(growth.mark.as_deref().unwrap_or_default())
         ),
-        (None, 1) => format!(
+        (Step::Call, 1) => format!(
             "{who} grows by {step} for each call: one call kept that much, and the next ran out \
              of memory."
         ),
-        (None, steps) => format!(
-            "{who} grows by {step} for each call: {grown} over {}.",
-            Count(steps, "call")
-        ),
+        (Step::Call, _) => format!("{who} grows by {step} for each call: {grown} over {count}."),
+        (Step::Block, _) => {
+            format!("{who} grows steadily: {grown} has piled up, in {count} of {step} on average.")
+        }
+        (Step::Minute, _) => format!("{who} grows by {step} a minute: {grown} over {count}."),
     };
     let library = &growth.origin.library;
     let advice = if NVIDIA_FORTRAN.iter().any(|it| library.contains(it)) {
@@ -153,11 +164,15 @@ fn growth(growth: &Growth) -> Finding {
          setting that stops the library from keeping freed blocks."
     } else if library == Site::PROGRAM {
         "Free what this line allocates before it is called again, or allocate it once."
+    } else if growth.inner.is_some() {
+        "A hook, a callback or a list keeps what that inner line makes, or a view of it. \
+         `ebbtide why` on the running program names it."
     } else {
         "Something keeps what this line makes. `ebbtide why` on the running program names it."
     };
     Finding {
         advice: Some(advice.into()),
+        inner: growth.inner.clone(),
         step_bytes: Some(step.0),
         ..finding(Kind::Growth, Some(&growth.origin), grown.0, text)
     }

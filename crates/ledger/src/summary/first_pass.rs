@@ -4,10 +4,12 @@ use std::io::Read;
 
 use foldhash::HashMap;
 
+use super::Thinned;
+use super::ages::WINDOWS;
 use super::calls::{CallPattern, CallStart, Request};
+use super::frames::Frames;
 use super::marks::Marks;
 use super::names::{NamedSite, Path};
-use crate::Frame;
 use crate::account::Origin;
 use crate::recording::{Entry, Error, Header, Reader, Record, Stack};
 
@@ -26,14 +28,21 @@ pub struct CardSite {
     pub site: u32,
     pub line: usize,
     pub path: Path,
+    pub requests: u64,
+    pub allocated_bytes: u64,
+    pub could_reuse_a_buffer: bool,
 }
 
 /// One origin on one card.
 pub struct Line {
     pub card: usize,
     origin: u32,
+    pub card_sites: Vec<usize>,
     pub pattern: CallPattern,
     pub allocated_bytes: u64,
+    /// At its first request, and at its last.
+    pub first: Position,
+    pub last: Position,
 }
 
 /// How far a pass has got. Both passes count alike, so that they find the same calls.
@@ -54,7 +63,10 @@ impl Position {
                 (self.event, self.time_ns) = (self.event + 1, time_ns);
             }
             Record::Sample { time_ns, .. } | Record::End { time_ns } => self.time_ns = time_ns,
-            Record::Card { .. } | Record::Moves { .. } | Record::Site { .. } => {}
+            Record::Card { .. }
+            | Record::Moves { .. }
+            | Record::Thinned { .. }
+            | Record::Site { .. } => {}
         }
     }
 
@@ -77,7 +89,9 @@ pub struct FirstPass {
     pub cut_off: bool,
     pub whole_bytes: u64,
     pub end: Position,
-    pub frames: Vec<Frame>,
+    pub last_request_ns: u64,
+    pub thinning: Option<Thinned>,
+    pub frames: Frames,
     pub sites: HashMap<u32, NamedSite>,
     pub marks: Marks,
     pub cards: Vec<CardInfo>,
@@ -103,7 +117,11 @@ impl FirstPass {
         }
         first_pass.header = reader.header().clone();
         (first_pass.cut_off, first_pass.whole_bytes) = (reader.is_cut_off(), reader.whole_bytes());
-        first_pass.frames = reader.into_frames();
+        first_pass.frames = Frames::new(reader.into_frames());
+        for card_site in &mut first_pass.card_sites {
+            let stack = &first_pass.sites[&card_site.site].stack;
+            card_site.could_reuse_a_buffer = first_pass.frames.could_reuse_a_buffer(stack);
+        }
         Ok(first_pass)
     }
 
@@ -136,6 +154,13 @@ impl FirstPass {
                 card, bytes, site, ..
             } => self.request(card, site, bytes, true)?,
             Record::Mark { label, .. } => self.marks.add(label, self.end.clock),
+            Record::Thinned { omitted_events } => {
+                let from_ns = self.thinning.map_or(self.end.time_ns, |it| it.from_ns);
+                self.thinning = Some(Thinned {
+                    from_ns,
+                    omitted_events,
+                });
+            }
             _ => {}
         }
         Ok(())
@@ -146,14 +171,17 @@ impl FirstPass {
             Some(&card_site) => card_site,
             None => self.new_card_site(card, site)?,
         };
-        let card_site = &self.card_sites[card_site];
+        let card_site = &mut self.card_sites[card_site];
         let line = &mut self.lines[card_site.line];
         line.pattern
             .add(&self.end.request(card_site, bytes, failed));
+        (line.last, self.last_request_ns) = (self.end, self.end.time_ns);
+        card_site.requests += 1;
         if failed {
             self.last_failed_line = Some(card_site.line);
         } else {
             line.allocated_bytes = line.allocated_bytes.saturating_add(bytes);
+            card_site.allocated_bytes = card_site.allocated_bytes.saturating_add(bytes);
         }
         Ok(())
     }
@@ -170,13 +198,23 @@ impl FirstPass {
             self.lines.push(Line {
                 card,
                 origin: named.origin,
+                card_sites: Vec::new(),
                 pattern: CallPattern::default(),
                 allocated_bytes: 0,
+                first: self.end,
+                last: self.end,
             });
             self.lines.len() - 1
         });
-        let path = named.path;
-        self.card_sites.push(CardSite { site, line, path });
+        self.lines[line].card_sites.push(self.card_sites.len());
+        self.card_sites.push(CardSite {
+            site,
+            line,
+            path: named.path,
+            requests: 0,
+            allocated_bytes: 0,
+            could_reuse_a_buffer: false,
+        });
         Ok(self.card_sites.len() - 1)
     }
 
@@ -190,8 +228,19 @@ impl FirstPass {
         Origin {
             library: stack.library.clone(),
             purpose: stack.purpose.clone(),
-            place: (stack.own).map(|own| self.frames[stack.frames[own] as usize].clone()),
+            place: (stack.own).map(|own| self.frames.get(stack.frames[own]).clone()),
         }
+    }
+
+    /// Which of a line's [`WINDOWS`] a position is in, from its first request to its last. They go by
+    /// requests, since one step may take as long as all the others, unless requests are missing.
+    pub fn window(&self, line: usize, position: Position) -> usize {
+        let Line { first, last, .. } = self.lines[line];
+        let [first, at, last] = [first, position, last].map(|it| match self.thinning {
+            Some(_) => u128::from(it.time_ns),
+            None => u128::from(it.clock),
+        });
+        ((at.clamp(first, last) - first) * WINDOWS as u128 / (last - first + 1)) as usize
     }
 
     /// The line whose failure ended the program's work.

@@ -2,13 +2,14 @@
 
 use std::cmp::Reverse;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::growth::GrowthCheck;
+use super::stack_growth::GrowingStacks;
 use super::tally::{Amount, CardTally, Sampled, Tally};
 use super::trend::{LEVELS, keeps_rising};
 use super::{
-    CardSummary, Churn, Drawing, Failures, Growth, LiveLine, LiveSet, Outside, PeakStack, Summary,
+    CardSummary, Churn, Drawing, Failures, LiveLine, LiveSet, Outside, PeakStack, Summary,
 };
 use crate::account::Origin;
 
@@ -32,6 +33,7 @@ pub fn summary(mut tally: Tally) -> Summary {
         duration_ns: first_pass.end.time_ns,
         cut_off: first_pass.cut_off,
         events: first_pass.end.event - first_pass.marks.count,
+        thinned: first_pass.thinning,
         marks: first_pass.marks.count,
         cards: cards.collect(),
         drawn_marks: tally.marks.drawn,
@@ -64,7 +66,8 @@ fn gather(tally: &Tally, number: usize, card: CardTally) -> CardSummary {
         spilled: card.spilled.into_points(),
         ..Drawing::default()
     };
-    draw_stacks(tally, stacks, &mut drawing);
+    let growing = lines.growing();
+    draw_stacks(tally, stacks, &growing, &mut drawing);
 
     let end_ns = tally.exit_ns.unwrap_or(first_pass.end.time_ns);
     let parts = [("unexplained", card.unexplained), ("context", card.context)];
@@ -80,11 +83,9 @@ fn gather(tally: &Tally, number: usize, card: CardTally) -> CardSummary {
         }),
         peak_held_bytes: card.peak_held_bytes,
         moves: card.moves,
-        growth: lines.growth(),
+        growth: growing.into_iter().map(|it| it.growth).collect(),
         between_marks: card.intervals.into_iter().map(|it| it.1).collect(),
-        end: lines.live_set(end_ns, |it| {
-            tally.lines[it].at_exit.unwrap_or(tally.lines[it].live)
-        }),
+        end: lines.live_set(end_ns, |it| tally.lines[it].at_end()),
         never_freed_bytes: card.work.live_bytes,
         churn: lines.churn(),
         failures: lines.failures(),
@@ -112,8 +113,11 @@ impl Lines<'_> {
         let mut keyed: Vec<_> = keyed.collect();
         keyed.sort();
         let first_pass = self.tally.first_pass;
-        let most = LISTED_LINES.min(ALL_LISTED_LINES / first_pass.cards.len());
-        (keyed.into_iter().take(most)).map(|(_, it)| (it, first_pass.origin(it)))
+        (keyed.into_iter().take(self.most())).map(|(_, it)| (it, first_pass.origin(it)))
+    }
+
+    fn most(&self) -> usize {
+        LISTED_LINES.min(ALL_LISTED_LINES / self.tally.first_pass.cards.len())
     }
 
     fn live_set(&self, time_ns: u64, amount: impl Fn(usize) -> Amount) -> LiveSet {
@@ -130,10 +134,13 @@ impl Lines<'_> {
         }
     }
 
-    fn growth(&self) -> Vec<Growth> {
-        let grown = |it| GrowthCheck::new(self.tally, it).growth();
-        let lines = self.largest(|it| Some(grown(it)?.grown_bytes));
-        lines.filter_map(|(it, _)| grown(it)).collect()
+    fn growing(&self) -> Vec<GrowingStacks> {
+        let of_line = |it| GrowthCheck::new(self.tally, it).growing();
+        let lines = self.largest(|it| of_line(it).iter().map(|it| it.growth.grown_bytes).max());
+        let mut growing: Vec<_> = lines.flat_map(|(it, _)| of_line(it)).collect();
+        growing.sort_by_key(|it| Reverse(it.growth.grown_bytes));
+        growing.truncate(self.most());
+        growing
     }
 
     fn churn(&self) -> Vec<Churn> {
@@ -166,7 +173,13 @@ impl Lines<'_> {
     }
 }
 
-fn draw_stacks(tally: &Tally, mut stacks: Vec<(u32, u64)>, drawing: &mut Drawing) {
+fn draw_stacks(
+    tally: &Tally,
+    mut stacks: Vec<(u32, u64)>,
+    growing: &[GrowingStacks],
+    drawing: &mut Drawing,
+) {
+    let growing: HashSet<_> = growing.iter().flat_map(|it| &it.sites).collect();
     let first_pass = tally.first_pass;
     stacks.sort_by_key(|&(_, bytes)| Reverse(bytes));
     let (mut numbers, mut used_bytes) = (HashMap::default(), 0);
@@ -178,7 +191,7 @@ fn draw_stacks(tally: &Tally, mut stacks: Vec<(u32, u64)>, drawing: &mut Drawing
         }
         let frames = stack.frames.iter().map(|&frame| {
             *numbers.entry(frame).or_insert_with(|| {
-                let frame = &first_pass.frames[frame as usize];
+                let frame = first_pass.frames.get(frame);
                 used_bytes += frame.function.len() + frame.file.len() + frame.module.len();
                 drawing.frames.push(frame.clone());
                 drawing.frames.len() - 1
@@ -189,6 +202,8 @@ fn draw_stacks(tally: &Tally, mut stacks: Vec<(u32, u64)>, drawing: &mut Drawing
             library: stack.library.clone(),
             frames,
             own: stack.own,
+            telling: (first_pass.frames.telling(stack).map(|it| numbers[&it])).collect(),
+            grows: growing.contains(&site),
             live_bytes,
         });
     }

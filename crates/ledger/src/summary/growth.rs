@@ -1,11 +1,12 @@
 //! Deciding whether a line grows. A leak, a set-up loop and a cache that warms up all rise at first:
 //! they differ in what else the program does meanwhile, and in what it does afterwards.
 
-use super::Growth;
 use super::calls::Calls;
 use super::names::{is_internal, is_work_space};
+use super::stack_growth::{GrowingStacks, StackCheck};
 use super::tally::{LineTally, LoopCounter, Tally};
 use super::trend::{LEVELS, keeps_rising};
+use super::{Growth, Step};
 use crate::recording::Stack;
 
 /// Less is not worth a finding.
@@ -32,14 +33,52 @@ impl<'t> GrowthCheck<'t> {
         }
     }
 
-    pub fn growth(&self) -> Option<Growth> {
+    /// The line's growth, by its stacks where they say more.
+    pub fn growing(&self) -> Vec<GrowingStacks> {
         if is_work_space(self.stack.purpose.as_deref()) {
+            return Vec::new();
+        }
+        let first_pass = self.tally.first_pass;
+        let mut stacks = StackCheck::new(self.tally, self.number).growing();
+        let Some(growth) = self.growth() else {
+            return stacks;
+        };
+        let named = stacks.iter().filter(|it| it.growth.inner.is_some());
+        if named.map(|it| it.growth.grown_bytes).sum::<u64>() < growth.grown_bytes / 2 {
+            let card_sites = first_pass.lines[self.number].card_sites.iter();
+            let sites = card_sites
+                .map(|&it| first_pass.card_sites[it].site)
+                .collect();
+            return vec![GrowingStacks { growth, sites }];
+        }
+        if growth.step == Step::Mark {
+            for it in stacks.iter_mut().map(|it| &mut it.growth) {
+                (it.mark, it.step, it.steps) = (growth.mark.clone(), growth.step, growth.steps);
+                it.step_bytes = it.grown_bytes / it.steps;
+            }
+        }
+        stacks
+    }
+
+    /// That of the line as a whole. It needs every call and mark.
+    fn growth(&self) -> Option<Growth> {
+        if self.tally.first_pass.thinning.is_some() {
             return None;
         }
         (self.between_marks())
             .or_else(|| self.over_calls())
+            .filter(|it| !self.is_enlarged_and_then_freed(it))
             .or_else(|| self.before_the_failure())
             .filter(|it| it.grown_bytes >= NOTABLE_BYTES)
+    }
+
+    /// Whether it only replaced its arrays by larger ones, and let go of them, as a KV cache does.
+    fn is_enlarged_and_then_freed(&self, growth: &Growth) -> bool {
+        let [middle, last] = self.line.blocks_at_calls;
+        self.calls.count >= 4
+            && last <= middle
+            && self.line.at_end().bytes < growth.grown_bytes / 2
+            && self.tally.first_pass.fatal_line().is_none()
     }
 
     fn between_marks(&self) -> Option<Growth> {
@@ -47,6 +86,7 @@ impl<'t> GrowthCheck<'t> {
         let (levels, steps) = (&self.line.at_series, series.count - 1);
         keeps_rising(levels).then(|| Growth {
             mark: Some(series.first_label.clone()),
+            step: Step::Mark,
             ..self.grown(steps, rate(levels, steps), levels)
         })
     }
@@ -54,7 +94,9 @@ impl<'t> GrowthCheck<'t> {
     fn grown(&self, steps: u64, step_bytes: u64, levels: &[u64]) -> Growth {
         Growth {
             origin: self.tally.first_pass.origin(self.number),
+            inner: None,
             mark: None,
+            step: Step::Call,
             steps,
             step_bytes,
             grown_bytes: levels[levels.len() - 1].saturating_sub(levels[0]),
@@ -122,10 +164,17 @@ impl<'t> GrowthCheck<'t> {
     fn is_outlived_by(&self, counter: LoopCounter) -> bool {
         let theirs = GrowthCheck::new(self.tally, counter.line).calls;
         let comes_first = u64::from(theirs.first.clock < self.calls.first.clock);
-        let each_round = counter.calls.div_ceil(self.calls.count - 1 + comes_first);
         let failed = u64::from(self.tally.first_pass.fatal_line().is_some());
         let spare_rounds = failed + self.calls.count / 16;
-        theirs.count.saturating_sub(counter.calls) + comes_first > each_round * (1 + spare_rounds)
+        let goes_on = |then: u64, in_all: u64| {
+            let each_round = then.div_ceil(self.calls.count - 1 + comes_first);
+            in_all.saturating_sub(then) + comes_first > each_round * (1 + spare_rounds)
+        };
+        // A line that runs the whole loop is called once, so only its stacks count the rounds.
+        let stack = &self.tally.first_pass.card_sites[counter.card_site];
+        let runs_the_loop = theirs.count < self.calls.count / 2;
+        goes_on(counter.calls, theirs.count)
+            || (runs_the_loop && goes_on(counter.requests, stack.requests))
     }
 
     /// What it kept between the failing line's last good call and the next. One call is enough here:

@@ -5,14 +5,17 @@
 //! only at points that the first pass chose. So memory use depends on the number of sites and live
 //! blocks, and not of events. A *level* is a line's live bytes at one such point.
 
+mod ages;
 mod calls;
 mod data;
 mod findings;
 mod first_pass;
+mod frames;
 mod gather;
 mod growth;
 mod marks;
 mod names;
+mod stack_growth;
 mod tally;
 #[cfg(test)]
 mod tests;

@@ -3,6 +3,9 @@
 /// How many levels of a longer series are looked at.
 pub const LEVELS: u64 = 33;
 
+/// Below this share of its mean rate at the end, a rise is levelling off.
+pub const LATE_RATE: f64 = 0.6;
+
 /// Which of [`LEVELS`] even windows the `index`th of `count` moments falls in.
 pub fn window(index: u64, count: u64) -> u64 {
     if count <= LEVELS {
@@ -34,7 +37,7 @@ pub fn keeps_rising(levels: &[u64]) -> bool {
     let late_rate = (last - floors[steps - late_steps]) as f64 / late_steps as f64;
     rises >= steps.min(3).max(steps / 4)
         && (last - second) / 2 > largest_fall
-        && late_rate >= rate * 0.6
+        && late_rate >= rate * LATE_RATE
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ const FLAME_ROW = 27;
 const NARROWEST_SHARE = 0.002;
 
 function flameTree(view, withInnerCalls) {
-  const node = (parent, fields) => ({ parent, bytes: 0, children: new Map(), ...fields });
+  const node = (parent, fields) => ({ parent, bytes: 0, growingBytes: 0, children: new Map(), ...fields });
   const root = node(null, { name: "all live memory", bytes: view.peakBytes });
   const descend = (parent, key, bytes, fields) => {
     if (!parent.children.has(key)) parent.children.set(key, node(parent, fields));
@@ -13,7 +13,7 @@ function flameTree(view, withInnerCalls) {
     return parent.children.get(key);
   };
   let restBytes = view.peakBytes;
-  for (const [library, bytes, own, frames] of view.stacks) {
+  for (const [library, bytes, own, frames, telling, grows] of view.stacks) {
     const follow = (start, numbers, tint) =>
       numbers.reduceRight((parent, number) => {
         const [name, source] = view.frames[number];
@@ -23,7 +23,8 @@ function flameTree(view, withInnerCalls) {
     const line = follow(root, frames.slice(split));
     const colour = colourOf(library);
     const leaf = descend(line, library, bytes, { name: library, colour });
-    if (withInnerCalls) follow(leaf, frames.slice(0, split), colour);
+    const innermost = follow(leaf, withInnerCalls ? frames.slice(0, split) : telling, colour);
+    for (let it = innermost; grows && it; it = it.parent) it.growingBytes += bytes;
     restBytes -= bytes;
   }
   if (restBytes > view.peakBytes / 1e6) descend(root, null, restBytes, { name: "smaller stacks" });
@@ -36,23 +37,26 @@ function drawFlame(view, focus = flameTree(view, byId("inner").checked)) {
   const box = (node, row, left, width) => {
     const share = ((100 * node.bytes) / view.peakBytes).toFixed(1);
     const source = node.source ? ` (${node.source})` : "";
-    const detail = `${node.name}${source}: ${size(node.bytes)}, ${share}% of the peak`;
+    const growing = node.growingBytes ? `, of which ${size(node.growingBytes)} is in stacks that grow` : "";
+    const detail = `${node.name}${source}: ${size(node.bytes)}, ${share}% of the peak${growing}`;
+    const grows = node.growingBytes > 0.9 * node.bytes;
     const describe = () => (byId("flame-detail").textContent = detail);
     const made = element(
       "button",
       { title: detail, onclick: () => drawFlame(view, node), onmouseenter: describe, onfocus: describe },
-      width > 0.025 ? `${node.name} · ${size(node.bytes)}` : null,
+      width > 0.025 ? `${node.name} · ${size(node.bytes)}${grows ? " · grows" : ""}` : null,
     );
     Object.assign(made.style, { top: `${row * FLAME_ROW}px`, left: `${left * 100}%`, width: `${width * 100}%` });
     if (node.colour) Object.assign(made.style, { background: node.colour, color: "#081014", fontWeight: 600 });
     if (node.tint) made.style.background = `color-mix(in srgb, ${node.tint} 30%, var(--panel))`;
+    made.classList.toggle("grows", grows);
     boxes.push(made);
     rows = Math.max(rows, row + 1);
   };
   const place = (node, row, left) => {
     box(node, row, left, node.bytes / focus.bytes);
     for (const child of [...node.children.values()].sort((a, b) => b.bytes - a.bytes)) {
-      if (child.bytes / focus.bytes >= NARROWEST_SHARE) place(child, row + 1, left);
+      if (child.bytes / focus.bytes >= NARROWEST_SHARE || child.growingBytes) place(child, row + 1, left);
       left += child.bytes / focus.bytes;
     }
   };

@@ -133,9 +133,17 @@ impl Page<'_> {
         let stacks = self.first((1 << 13) / views, &drawing.stacks);
         let last_frame = stacks.iter().flat_map(|it| &it.frames).max();
         let frames = &drawing.frames[..last_frame.map_or(0, |last| last + 1)];
-        let stacks = stacks.iter();
-        let stacks =
-            stacks.map(|it| json!([shortened(&it.library), it.live_bytes, it.own, it.frames]));
+        let stacks = stacks.iter().map(|it| {
+            let library = shortened(&it.library);
+            json!([
+                library,
+                it.live_bytes,
+                it.own,
+                it.frames,
+                it.telling,
+                it.grows
+            ])
+        });
         json!({
             "name": shortened(&self.report.name(recording, card.card)),
             "tiles": Vec::from_iter(tiles.into_iter().flatten()),
@@ -149,6 +157,7 @@ impl Page<'_> {
             "marks": Value::from_iter(marks),
             "allMarks": summary.marks,
             "failuresNs": Value::from_iter(failures),
+            "thinning": self.report.recordings[recording].thinning(),
             "stacks": Value::from_iter(stacks),
             "frames": Vec::from_iter(frames.iter().map(frame)),
             "tables": tables(card, 64 >> self.round),

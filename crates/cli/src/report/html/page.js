@@ -67,6 +67,7 @@ function showView(index) {
   byId("view-name").textContent = data.views.length > 1 ? "Card" : view.name;
   byId("tiles").replaceChildren(...view.tiles.map(tile));
   byId("tables").replaceChildren(...view.tables.map(tablePanel));
+  byId("thinning").textContent = view.thinning;
   shown?.plot.destroy();
   shown = { index, plot: drawTimeline(view) };
   byId("peak").hidden = !view.peakBytes;

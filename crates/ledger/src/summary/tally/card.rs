@@ -56,8 +56,8 @@ pub struct CardTally {
     pub context: Sampled,
     pub unexplained: Sampled,
     levels: [u64; LAYERS],
-    /// The last two different lines to have a block freed, latest first.
-    last_freed: [Option<usize>; 2],
+    /// The last two different lines to have a block freed, latest first, each with that block's site.
+    last_freed: [Option<(usize, usize)>; 2],
 }
 
 impl CardTally {
@@ -105,12 +105,19 @@ impl CardTally {
         self.note_change(time_ns, number, line);
     }
 
-    pub fn free(&mut self, time_ns: u64, number: usize, line: &mut LineTally, bytes: u64) {
+    pub fn free(
+        &mut self,
+        time_ns: u64,
+        (number, card_site): (usize, usize),
+        line: &mut LineTally,
+        bytes: u64,
+    ) {
         self.work.live_bytes -= bytes;
         self.work.frees += 1;
-        if self.last_freed[0] != Some(number) {
-            self.last_freed = [Some(number), self.last_freed[0]];
+        if self.last_freed[0].is_some_and(|it| it.0 != number) {
+            self.last_freed[1] = self.last_freed[0];
         }
+        self.last_freed[0] = Some((number, card_site));
         self.levels[line.layer] -= bytes;
         self.note_change(time_ns, number, line);
     }
@@ -122,8 +129,11 @@ impl CardTally {
         }
     }
 
-    pub fn last_freed_other_than(&self, line: usize) -> Option<usize> {
-        self.last_freed.into_iter().flatten().find(|&it| it != line)
+    pub fn last_freed_other_than(&self, line: usize) -> Option<(usize, usize)> {
+        self.last_freed
+            .into_iter()
+            .flatten()
+            .find(|it| it.0 != line)
     }
 
     pub fn sample(&mut self, time_ns: u64, held_bytes: u64, driver_bytes: Option<u64>) {

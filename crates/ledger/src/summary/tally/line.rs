@@ -1,6 +1,7 @@
 //! What is followed for each line, and for each site.
 
 use super::card::Activity;
+use crate::summary::ages::Ages;
 use crate::summary::calls::{CallDetector, CallPattern, Request};
 use crate::summary::{Failures, trend};
 
@@ -25,10 +26,22 @@ impl Amount {
     }
 }
 
+impl std::iter::Sum for Amount {
+    fn sum<I: Iterator<Item = Self>>(amounts: I) -> Self {
+        amounts.fold(Self::default(), |sum, it| Self {
+            bytes: sum.bytes + it.bytes,
+            blocks: sum.blocks + it.blocks,
+        })
+    }
+}
+
 /// One site's live memory, now and at its card's peak. The latter is saved only at the first change
 /// after a peak, so a new peak does not have to visit every site.
 #[derive(Clone, Default)]
 pub struct SiteTally {
+    pub requests: u64,
+    /// Only for a site that allocates enough to be worth a finding.
+    pub ages: Option<Box<Ages>>,
     live: Amount,
     at_peak: Amount,
     /// How many peaks its card had had at its last change.
@@ -57,12 +70,16 @@ pub struct LoopCounter {
     pub line: usize,
     /// How often it had been called at this line's last call.
     pub calls: u64,
+    /// The stack of the block that was freed, and how many requests that had made by then.
+    pub card_site: usize,
+    pub requests: u64,
 }
 
 #[derive(Clone, Default)]
 pub struct LineTally {
     pub live: Amount,
     pub peak_bytes: u64,
+    /// The large blocks for which it could have reused a buffer.
     pub large: Amount,
     pub largest_bytes: u64,
     /// Without their origin, or whether the program recovered.
@@ -84,6 +101,10 @@ pub struct LineTally {
     pub last_rise_bytes: u64,
     /// The card's work at its first call, and at its last.
     pub work: [Activity; 2],
+    /// What was live on the card at its first request, and at its last.
+    pub card_live_bytes: [u64; 2],
+    /// How many blocks it had live at its middle call, and at its last.
+    pub blocks_at_calls: [u64; 2],
     pub counter: Option<LoopCounter>,
     at_call: u64,
     detector: CallDetector,
@@ -104,6 +125,7 @@ impl LineTally {
         }
         self.last_rise_bytes = level.saturating_sub(self.at_call);
         self.at_call = level;
+        self.blocks_at_calls[usize::from(self.calls > all_calls / 2)] = self.live.blocks;
         if self.calls == 0 {
             self.work[0] = work;
         }
@@ -113,10 +135,15 @@ impl LineTally {
         self.calls += 1;
     }
 
-    pub fn allocate(&mut self, bytes: u64) {
+    /// When the program began to exit, or the recording stops.
+    pub fn at_end(&self) -> Amount {
+        self.at_exit.unwrap_or(self.live)
+    }
+
+    pub fn allocate(&mut self, bytes: u64, could_reuse_a_buffer: bool) {
         self.live.add(bytes);
         self.peak_bytes = self.peak_bytes.max(self.live.bytes);
-        if bytes >= LARGE_BYTES {
+        if could_reuse_a_buffer && bytes >= LARGE_BYTES {
             self.large.add(bytes);
             self.largest_bytes = self.largest_bytes.max(bytes);
         }

@@ -20,8 +20,9 @@ pub struct MarkTally {
 
 impl Tally<'_> {
     pub(super) fn mark(&mut self, time_ns: u64, label: String) {
-        for card in 0..self.cards.len() {
-            self.end_interval(time_ns, &label, card);
+        // In the thinned part, the levels at a mark lack most blocks.
+        if !self.is_thinned {
+            (0..self.cards.len()).for_each(|card| self.end_interval(time_ns, &label, card));
         }
         let marks = &mut self.marks;
         if let Some(series) = self.series.filter(|series| series.has(&label)) {

@@ -12,7 +12,9 @@ use foldhash::HashMap;
 pub use self::card::{CardTally, Sampled};
 pub use self::line::{Amount, LineTally, LoopCounter, SiteTally};
 pub use self::marks::MarkTally;
+use super::ages::WINDOWS;
 use super::first_pass::{FirstPass, Line, Position};
+use super::growth::NOTABLE_BYTES;
 use super::marks::Series;
 use crate::recording::{Error, Record};
 
@@ -25,7 +27,8 @@ const MAX_LIVE_BYTES: u64 = 1 << 60;
 #[repr(C, packed(4))]
 struct LiveBlock {
     bytes: u64,
-    card_site: u32,
+    /// Its index in `card_sites` times [`WINDOWS`], plus the window in which it was allocated.
+    card_site_and_window: u32,
 }
 
 pub struct Tally<'s> {
@@ -40,6 +43,8 @@ pub struct Tally<'s> {
     /// The clocks of [`FirstPass::failure_onset`].
     onset_clocks: Option<[u64; 2]>,
     position: Position,
+    /// Whether the thinned part has begun.
+    is_thinned: bool,
     /// By address, in halves so that an entry needs no padding.
     blocks: HashMap<[u32; 2], LiveBlock>,
 }
@@ -77,6 +82,7 @@ impl<'s> Tally<'s> {
                 .failure_onset()
                 .map(|calls| calls.map(|it| it.clock)),
             position: Position::default(),
+            is_thinned: false,
             blocks: HashMap::default(),
         }
     }
@@ -138,6 +144,7 @@ impl<'s> Tally<'s> {
                     .iter_mut()
                     .for_each(|it| it.at_exit = Some(it.live));
             }
+            Record::Thinned { .. } => self.is_thinned = true,
             Record::End { .. } | Record::Card { .. } | Record::Site { .. } => {}
         }
         Ok(())
@@ -161,13 +168,23 @@ impl<'s> Tally<'s> {
         if let Some(which) = clocks.flatten().position(|it| it == request.clock) {
             (self.lines.iter_mut()).for_each(|it| it.at_onset[which] = it.live.bytes);
         }
-        let Line { card, pattern, .. } = &first_pass.lines[card_site.line];
+        let Line {
+            card,
+            pattern,
+            first,
+            ..
+        } = &first_pass.lines[card_site.line];
+        self.card_sites[number].requests += 1;
+        self.lines[card_site.line].card_live_bytes[usize::from(request.clock > first.clock)] =
+            self.cards[*card].work.live_bytes;
         if self.lines[card_site.line].starts_call(&request, pattern) {
             let card = &self.cards[*card];
             let other = card.last_freed_other_than(card_site.line);
-            let counter = other.map(|line| LoopCounter {
+            let counter = other.map(|(line, card_site)| LoopCounter {
                 line,
                 calls: self.lines[line].calls,
+                card_site,
+                requests: self.card_sites[card_site].requests,
             });
             self.lines[card_site.line].start_call(pattern.calls().count, card.work, counter);
         }
@@ -175,33 +192,51 @@ impl<'s> Tally<'s> {
     }
 
     fn allocate(&mut self, address: u64, bytes: u64, card_site: usize) -> Result<(), Error> {
-        let number = self.first_pass.card_sites[card_site].line;
+        let known = &self.first_pass.card_sites[card_site];
+        let number = known.line;
         let card = &mut self.cards[self.first_pass.lines[number].card];
         if self.blocks.len() == MAX_LIVE_BLOCKS || card.work.live_bytes + bytes > MAX_LIVE_BYTES {
             let most = Bytes(MAX_LIVE_BYTES);
             let most = format!("{MAX_LIVE_BLOCKS} live blocks, and {most} live on a card,");
             return Err(Error::TooLarge(most));
         }
-        self.card_sites[card_site].change(card.peaks).add(bytes);
+        let site = &mut self.card_sites[card_site];
+        let live = site.change(card.peaks);
+        live.add(bytes);
+        let (live_bytes, window) = (live.bytes, self.first_pass.window(number, self.position));
+        if known.allocated_bytes >= NOTABLE_BYTES && known.requests >= 3 {
+            (site.ages.get_or_insert_default()).allocate(window, bytes, live_bytes);
+        }
         let line = &mut self.lines[number];
-        line.allocate(bytes);
+        line.allocate(bytes, known.could_reuse_a_buffer);
         card.allocate(self.position.time_ns, number, line, bytes);
-        let card_site = card_site as u32;
-        self.blocks
-            .insert(key(address), LiveBlock { bytes, card_site });
+        let card_site_and_window = (card_site * WINDOWS + window) as u32;
+        self.blocks.insert(
+            key(address),
+            LiveBlock {
+                bytes,
+                card_site_and_window,
+            },
+        );
         Ok(())
     }
 
     fn free(&mut self, address: u64) {
-        if let Some(LiveBlock { bytes, card_site }) = self.blocks.remove(&key(address)) {
-            let number = self.first_pass.card_sites[card_site as usize].line;
+        if let Some(block) = self.blocks.remove(&key(address)) {
+            let (bytes, packed) = (block.bytes, block.card_site_and_window as usize);
+            let (card_site, born) = (packed / WINDOWS, packed % WINDOWS);
+            let number = self.first_pass.card_sites[card_site].line;
             let card = &mut self.cards[self.first_pass.lines[number].card];
-            self.card_sites[card_site as usize]
-                .change(card.peaks)
-                .remove(bytes);
+            let site = &mut self.card_sites[card_site];
+            site.change(card.peaks).remove(bytes);
+            if self.position.clock < self.first_pass.lines[number].last.clock
+                && let Some(ages) = &mut site.ages
+            {
+                ages.free(born, self.first_pass.window(number, self.position), bytes);
+            }
             let line = &mut self.lines[number];
             line.live.remove(bytes);
-            card.free(self.position.time_ns, number, line, bytes);
+            card.free(self.position.time_ns, (number, card_site), line, bytes);
         }
     }
 }

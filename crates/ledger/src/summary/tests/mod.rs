@@ -2,21 +2,30 @@
 
 mod figures;
 mod growth;
+mod library_loops;
+mod thinned;
 
 use std::io::Cursor;
 
+use foldhash::HashMap;
+
 use super::{Finding, Summary, findings, summarise};
-use crate::recording::{Encoder, Record};
+use crate::recording::{Encoder, Record, Thinner};
 use crate::{Frame, Process, Site};
 
 const MIB: u64 = 1 << 20;
 const SECOND_NS: u64 = 1_000_000_000;
 
 struct Program {
+    thinner: Thinner,
     encoder: Encoder,
     file: Vec<u8>,
     sites: Vec<Site>,
+    /// Of [`Program::allocate_under`], which is called too often to build a site each time.
+    python_sites: HashMap<(u32, Vec<u32>), u32>,
     time_ns: u64,
+    /// How long each record takes.
+    event_ns: u64,
     blocks: u64,
     /// The line of `main` from which all is called.
     caller: u32,
@@ -24,11 +33,18 @@ struct Program {
 
 impl Program {
     fn new() -> Self {
+        Self::thinned_after(u64::MAX)
+    }
+
+    fn thinned_after(whole_events: u64) -> Self {
         let mut file = Vec::new();
         let mut program = Self {
+            thinner: Thinner::after(whole_events),
             encoder: Encoder::new(&Process::default(), "", 0, &mut file),
             file,
             sites: Vec::new(),
+            python_sites: HashMap::default(),
+            event_ns: 1000,
             time_ns: 0,
             blocks: 0,
             caller: 1,
@@ -42,8 +58,9 @@ impl Program {
     }
 
     fn put(&mut self, record: impl FnOnce(u64) -> Record) {
-        self.time_ns += 1000;
-        self.encoder.encode(&record(self.time_ns), &mut self.file);
+        self.time_ns += self.event_ns;
+        let write = &mut |it: &_| self.encoder.encode(it, &mut self.file);
+        self.thinner.put(&record(self.time_ns), write);
     }
 
     /// `who` is a library, then perhaps `/` and its inner function, which may be a purpose.
@@ -65,6 +82,10 @@ impl Program {
             ],
             own: Some(1),
         };
+        self.intern(site)
+    }
+
+    fn intern(&mut self, site: Site) -> u32 {
         let known = self.sites.iter().position(|it| *it == site);
         let id = known.unwrap_or(self.sites.len()) as u32;
         if known.is_none() {
@@ -75,8 +96,45 @@ impl Program {
     }
 
     fn allocate(&mut self, who: &str, line: u32, bytes: u64) -> u64 {
+        let site = self.site(who, line);
+        self.allocate_at(site, bytes)
+    }
+
+    /// `inner` has the file, function and line of installed Python code, innermost first.
+    fn allocate_under(
+        &mut self,
+        library: &str,
+        inner: &[(&str, &str, u32)],
+        line: u32,
+        bytes: u64,
+    ) -> u64 {
+        let key = (line, inner.iter().map(|it| it.2).collect());
+        let site = self.python_sites.get(&key).copied().unwrap_or_else(|| {
+            let frame = |file, function: &str, line| Frame {
+                function: function.into(),
+                file,
+                line,
+                module: String::new(),
+            };
+            let installed = inner
+                .iter()
+                .map(|it| frame(format!("/v/site-packages/{}", it.0), it.1, it.2));
+            self.intern(Site {
+                library: library.into(),
+                purpose: None,
+                frames: installed
+                    .chain([frame("train.py".into(), "<module>", line)])
+                    .collect(),
+                own: Some(inner.len()),
+            })
+        });
+        self.python_sites.insert(key, site);
+        self.allocate_at(site, bytes)
+    }
+
+    fn allocate_at(&mut self, site: u32, bytes: u64) -> u64 {
         self.blocks += 1;
-        let (site, address) = (self.site(who, line), self.blocks << 32);
+        let address = self.blocks << 32;
         self.put(|time_ns| Record::Allocate {
             time_ns,
             card: 0,

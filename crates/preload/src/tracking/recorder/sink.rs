@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 use std::time::{Instant, SystemTime};
 
-use ebbtide_ledger::recording::{Encoder, Record};
+use ebbtide_ledger::recording::{Encoder, Record, Thinner, WHOLE_EVENTS};
 use ebbtide_ledger::{Moves, Process, Site};
 use ebbtide_sites::SiteId;
 use foldhash::HashMap;
@@ -28,6 +28,7 @@ pub struct Sample {
 
 pub struct Sink {
     output: Output,
+    thinner: Thinner,
     encoder: Encoder,
     buffer: Vec<u8>,
     began: Instant,
@@ -50,6 +51,7 @@ impl Sink {
         let began_unix_ns = unix.map_or(0, |unix| unix.as_nanos() as u64);
         let mut sink = Self {
             output: Output::open(path, process, run)?,
+            thinner: Thinner::after(WHOLE_EVENTS.into()),
             encoder: Encoder::new(process, run, began_unix_ns, &mut buffer),
             buffer,
             began,
@@ -140,7 +142,7 @@ impl Sink {
     }
 
     pub fn put(&mut self, record: &Record) {
-        self.encoder.encode(record, &mut self.buffer);
+        (self.thinner).put(record, &mut |it| self.encoder.encode(it, &mut self.buffer));
     }
 
     /// Writes if that is due.
@@ -154,6 +156,8 @@ impl Sink {
     }
 
     pub fn tick(&mut self) -> io::Result<()> {
+        let now_ns = self.now_ns();
+        (self.thinner).tick(now_ns, &mut |it| self.encoder.encode(it, &mut self.buffer));
         self.was_busy = std::mem::take(&mut self.events) > MOST_UNBUFFERED_EVENTS;
         self.flush()
     }
