@@ -8,7 +8,7 @@ from ebbtide._api import load_ipython_extension as load_ipython_extension
 from ebbtide._install import install
 from ebbtide._native import Error
 from ebbtide._streaming import chunks, map, pinned_empty, reduce, to_device, to_host, upload
-from ebbtide._why import mark, why
+from ebbtide._why import mark, recover, why
 
 __all__ = [
     "Error",
@@ -20,6 +20,7 @@ __all__ = [
     "map",
     "mark",
     "pinned_empty",
+    "recover",
     "reduce",
     "set_limit",
     "stats",

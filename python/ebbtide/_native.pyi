@@ -140,6 +140,9 @@ def account_text(account: str) -> str:
 def failure_text(failure: str) -> str:
     """The out-of-memory report of a `Failure` in JSON."""
 
+def ways_out(failure: str) -> str:
+    """That report's remedies, as JSON."""
+
 def mark(label: str) -> None:
     """Puts a label into the recording, if there is one. It loads no driver."""
 

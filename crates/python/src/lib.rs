@@ -66,6 +66,12 @@ mod _native {
     }
 
     #[pyfunction]
+    fn ways_out(failure: &str) -> PyResult<String> {
+        let ways = valid(serde_json::from_str::<Failure>(failure))?.ways_out();
+        valid(serde_json::to_string(&ways))
+    }
+
+    #[pyfunction]
     fn stats(py: Python<'_>, card: i32) -> PyResult<BTreeMap<String, Option<u64>>> {
         let mut stats: BTreeMap<_, Option<u64>> = ask(py, Command::Stats(card))?;
         (stats.values_mut()).for_each(|value| _ = value.take_if(|it| *it == u64::MAX));

@@ -10,6 +10,7 @@ from ebbtide import _library, _native
 
 if TYPE_CHECKING:
     from ebbtide._why.display import Account
+    from ebbtide._why.recovery import Recovery
 
 
 def why() -> "Account":
@@ -21,6 +22,20 @@ def why() -> "Account":
     from ebbtide._why import account, display
 
     result = display.Account(account.take(account.TIMEOUT_S))
+    if display.is_discarded(sys._getframe().f_back):
+        print(result)
+    return result
+
+
+def recover() -> "Recovery":
+    """Drops the saved exception's frames, collects garbage and trims.
+
+    The result is a `dict` that says what was freed, and what still holds the most. A call whose
+    result is thrown away prints it. The exception can no longer be debugged afterwards.
+    """
+    from ebbtide._why import display, recovery
+
+    result = recovery.recover()
     if display.is_discarded(sys._getframe().f_back):
         print(result)
     return result

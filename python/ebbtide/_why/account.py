@@ -1,11 +1,13 @@
 """The library's account, completed with what only Python knows."""
 
+import copy
 import json
 from typing import Any
 
 from ebbtide import _caches, _library, _native, _session
 from ebbtide._adapters.base import Usage
 from ebbtide._why import frames, holders
+from ebbtide._why.roles import Census
 
 # For a caller that is waiting. On an idle machine the search stops sooner, at `holders.WORK_S`.
 TIMEOUT_S = 10.0
@@ -14,26 +16,40 @@ CardAccount = dict[str, Any]
 # Cached bytes that some line of a library still counts as live.
 Unplaced = list[tuple[CardAccount, str, int]]
 
+# What the last out-of-memory report advised.
+last_remedies: list[dict[str, Any]] = []
+
 
 def take(wall_s: float) -> dict[str, Any]:
     _session.notice_frameworks()
     account: dict[str, Any] = json.loads(_native.account())
     complete(account, wall_s)
+    return account | {"remedies": copy.deepcopy(last_remedies)}
+
+
+def without_holders() -> dict[str, Any]:
+    _session.notice_frameworks()
+    account: dict[str, Any] = json.loads(_native.account())
+    _apply_usage(account)
     return account
 
 
-def complete(account: dict[str, Any], wall_s: float, failing: BaseException | None = None) -> None:
+def complete(
+    account: dict[str, Any], wall_s: float, failing: BaseException | None = None
+) -> Census:
+    census = Census()
     if _library.settings().disabled:
-        return
+        return census
     unplaced = _apply_usage(account)
     try:
-        holders.fill_in(account, wall_s, failing)
+        census = holders.fill_in(account, wall_s, failing)
     except Exception as error:
         account["notes"].append(f"The search for holders failed with {error!r}.")
     _place_cached(account, unplaced)
     for part in (*account["cards"], account["pinned"]):
         for line in part["sites"]:
             frames.name_cell(line["place"])
+    return census
 
 
 def to_json(data: dict[str, Any]) -> str:

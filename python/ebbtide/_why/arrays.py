@@ -47,21 +47,36 @@ def classes() -> list[tuple[type, Reader | None]]:
 def reader_for(kind: type, among: list[tuple[type, Reader | None]]) -> Reader | None:
     """None for a class whose instances are no arrays."""
     reader = next((reader for base, reader in among if derives(kind, base)), None)
-    if reader is torch_tensor:
-        # A class that dispatches in Python would answer with its own code. Its data is in the
-        # plain tensors among its attributes.
-        plain = class_attribute(imported("torch", "Tensor"), "__torch_dispatch__")
-        if class_attribute(kind, "__torch_dispatch__") is not plain:
-            return None
-    return reader
+    return None if reader is torch_tensor and dispatches_in_python(kind) else reader
+
+
+def dispatches_in_python(kind: type) -> bool:
+    """Such a tensor answers with its own code. Its data is in the tensors among its attributes."""
+    plain = class_attribute(imported("torch", "Tensor"), "__torch_dispatch__")
+    return class_attribute(kind, "__torch_dispatch__") is not plain
+
+
+def is_a_storage(value: object) -> bool:
+    """Reading a tensor makes one, which PyTorch then keeps for as long as the memory lives."""
+    return is_a(value, imported("torch._C", "StorageBase"))
+
+
+def torch_owners() -> list[type]:
+    """The classes of modules and optimisers, as far as they are imported."""
+    names = (("torch.nn.modules.module", "Module"), ("torch.optim.optimizer", "Optimizer"))
+    return [kind for name in names if is_a(kind := imported(*name), type)]
+
+
+def with_subclasses(kinds: list[type]) -> list[type]:
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    return kinds
 
 
 def readers() -> dict[int, Reader]:
     """For every class of arrays, by its id."""
     among = classes()
-    kinds = [base for base, _ in among]
-    for kind in kinds:
-        kinds += type.__subclasses__(kind)
+    kinds = with_subclasses([base for base, _ in among])
     return {id(kind): reader for kind in kinds if (reader := reader_for(kind, among))}
 
 

@@ -12,6 +12,13 @@ from ebbtide._why.account import to_json
 
 _MOST_LINES = 30
 _COLUMNS = ("Size", "State", "Library", "Allocated at", "Kept by")
+_ROLES = {
+    "parameters": "parameters",
+    "gradients": "gradients",
+    "optimizer_state": "optimiser state",
+    "saved_activations": "saved activations",
+    "other": "other",
+}
 
 
 class Account(dict[str, Any]):
@@ -38,9 +45,12 @@ def is_discarded(caller: FrameType | None) -> bool:
     return next((each.opname == "POP_TOP" for each in later), False)
 
 
+def printable(text: str) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def _escaped(text: str) -> str:
-    shown = (each if each.isprintable() else ascii(each)[1:-1] for each in text)
-    return html.escape("".join(shown))
+    return html.escape(printable(text))
 
 
 def _markup(text: str) -> str:
@@ -68,6 +78,7 @@ def _holders(line: dict[str, Any]) -> str:
     return "<br>".join(
         _markup(each["text"])
         + ("" if each["kept_bytes"] == whole_bytes else f": {_size(each['kept_bytes'])}")
+        + (f" <i>({_markup(each['remedy'])})</i>" if each["remedy"] else "")
         for each in line["kept_by"]
     )
 
@@ -107,6 +118,16 @@ def _pinned(pinned: dict[str, Any]) -> Iterator[str]:
     yield "</tbody></table>"
 
 
+def _roles(roles: dict[str, Any] | None) -> Iterator[str]:
+    if roles is None:
+        return
+    sizes = ((roles[f"{role}_bytes"], title) for role, title in _ROLES.items())
+    yield f"<p>PyTorch by role: {', '.join(f'{_size(n)} {title}' for n, title in sizes if n)}</p>"
+    if modules := roles["modules"]:
+        named = (f"{_size(it['size_bytes'])} `{it['name']}` ({it['class']})" for it in modules)
+        yield f"<p>Largest modules: {_markup(', '.join(named))}</p>"
+
+
 def _table(card: dict[str, Any]) -> str:
     figures = {
         "in this process": card["driver_bytes"],
@@ -126,5 +147,6 @@ def _table(card: dict[str, Any]) -> str:
             f"<table><thead>{_row('th', *_COLUMNS)}</thead><tbody>",
             *body,
             "</tbody></table>",
+            *_roles(card["roles"]),
         ]
     )

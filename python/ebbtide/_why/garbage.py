@@ -11,11 +11,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, compress, repeat, starmap
 from operator import is_, is_not
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from ebbtide._why import arrays, frames, heap_scan
 from ebbtide._why.arrays import Extent
-from ebbtide._why.walk import Budget, Node, Walk
+from ebbtide._why.autograd import Graphs
+from ebbtide._why.budget import Budget
+from ebbtide._why.objects import is_a
+from ebbtide._why.walk import Node, Walk
 
 # A pass cannot be interrupted, and compares each reference in the heap with each of these.
 _MOST_IN_A_PASS = 32
@@ -77,6 +81,21 @@ class _Ancestry:
                 self.held[id(each)] = each
         self._link(tuples)
 
+    def descend(self, starts: list[Any], budget: Budget) -> None:
+        """Holds them and what they contain. To climb from each weight of a model takes too long."""
+        for each in starts:
+            if len(self.held) >= _MOST_HELD or budget.left_s() <= 0:
+                break
+            if id(each) not in self._named and id(each) not in self.held:
+                self.held[id(each)] = each
+                starts += [
+                    child
+                    for child in filter(gc.is_tracked, gc.get_referents(each))
+                    if not is_a(child, type, FunctionType, ModuleType, FrameType)
+                ]
+        starts.clear()
+        self._link(set())
+
     def _link(self, tuples: set[int]) -> None:
         wanted, order = tuples | self.held.keys(), list(self.held)
         parents = self.parents = defaultdict(list)
@@ -118,13 +137,31 @@ def _owners(
     ancestry: _Ancestry, is_open: Callable[[Extent], bool], budget: Budget
 ) -> dict[int, list[Extent]]:
     """The arrays whose memory has no holder yet, by id and largest first."""
-    readers = arrays.readers()
+    readers, graphs = arrays.readers(), Graphs()
+    models = set(map(id, arrays.with_subclasses(arrays.torch_owners())))
     owners: dict[int, list[Extent]] = {}
-    for array in heap_scan.tracked_arrays(readers):
+    found: dict[int, Any] = {}
+    starts, gradients = [], set()
+    for each in heap_scan.tracked_arrays(readers.keys() | models):
         if len(owners) == _MOST_HELD or budget.left_s() <= 0:
             break
-        if extents := list(filter(is_open, arrays.extents(readers[id(type(array))], array))):
-            ancestry.held[id(array)], owners[id(array)] = array, extents
+        if (reader := readers.get(id(type(each)))) is None:
+            starts.append(each)
+            continue
+        extents = arrays.extents(reader, each)
+        if reader is arrays.torch_tensor and (gradient := graphs.links(each)[0]) is not None:
+            gradients.add(id(gradient))
+            extents += arrays.extents(reader, gradient)
+        if extents := list(filter(is_open, extents)):
+            found[id(each)], owners[id(each)] = each, extents
+    # PyTorch keeps a gradient's object and a storage's for their tensor, so they are no owners.
+    tensors = (key for key in owners if not arrays.is_a_storage(found[key]))
+    in_tensors = {extent.address for key in tensors for extent in owners[key]}
+    for key, each in found.items():
+        if key in gradients or (arrays.is_a_storage(each) and owners[key][0].address in in_tensors):
+            del owners[key]
+    ancestry.descend(starts, budget)
+    ancestry.held.update((key, found[key]) for key in owners)
     return dict(sorted(owners.items(), key=lambda owner: -owner[1][0].size_bytes))
 
 
@@ -132,6 +169,7 @@ def follow(
     named: set[int],
     is_open: Callable[[Extent], bool],
     found: Callable[[Extent, Node], None],
+    met_owner: Callable[[Node], None],
     budget: Budget,
 ) -> None:
     """`named` has the ids of objects that a name leads to. Later stages handle unclear cases."""
@@ -139,7 +177,7 @@ def follow(
     owners = _owners(ancestry, is_open, climbing)
     pass_s = 0.0
     while (left_s := climbing.left_s()) > pass_s and len(ancestry.held) < 2 * _MOST_HELD:
-        if not (frontier := ancestry.next_up(owners)):
+        if not (frontier := ancestry.next_up(owners)) or not budget.pace.may_scan_heap():
             break
         ancestry.climb(frontier)
         pass_s = left_s - climbing.left_s()
@@ -152,6 +190,8 @@ def follow(
     freed = {extent.address for key in owners.keys() & dead for extent in owners[key]}
     freed -= {extent.address for key in owners.keys() - dead for extent in owners[key]}
 
-    walk = Walk(lambda extent, node: found(extent, node) if extent.address in freed else None)
+    walk = Walk(
+        lambda extent, node: found(extent, node) if extent.address in freed else None, met_owner
+    )
     walk.seen = _Outside([*dead, *map(id, filter(None, map(frames.suspended_in, dead.values())))])
     walk.follow([heap_scan.cycles(dead.values(), referrers, set())], budget)

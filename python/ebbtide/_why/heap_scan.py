@@ -2,6 +2,7 @@
 
 Another thread may be filling a tuple, and fails if it then finds a second reference to it. So the
 list is always fetched, filtered and dropped in one native call, during which no other thread runs.
+That is a stall in a large heap: a search asks `Pace.may_scan_heap` first.
 """
 
 import gc
@@ -14,10 +15,11 @@ from itertools import chain, compress, filterfalse, islice, repeat, starmap
 from operator import contains, is_not, not_
 from typing import Any
 
-from ebbtide._why import arrays, frames
+from ebbtide._why import arrays, collector, frames
 from ebbtide._why.arrays import Extent
+from ebbtide._why.budget import Budget
 from ebbtide._why.objects import module_name, type_name
-from ebbtide._why.walk import Budget, Queue, Root, Walk, begin
+from ebbtide._why.walk import Queue, Root, Walk, begin
 
 # Filtering the collector's list cannot be interrupted. This many take about half a second.
 _MOST_OBJECTS = 4_000_000
@@ -31,6 +33,7 @@ def tracked_arrays(readers: Container[int]) -> list[Any]:
     return list(chain(filter(None, fetch), selected, filter(None, starmap(heap.clear, [()]))))
 
 
+@collector.paused()
 def has_instance(kind: type) -> bool:
     """False only if it is certain that there is none. The collector need not track it."""
     if not _lists_every_array() or tracked_arrays({id(kind)}):
@@ -116,15 +119,20 @@ def follow_orphans(walk: Walk, budget: Budget) -> bool:
                     known.add(id(child))
                     objects.append(child)
 
-    sources: Queue = deque(
-        begin(Root("native", type_name(type(each))), each)
-        for each in objects
-        if id(each) not in referrers
-    )
-    if not walk.follow([sources], budget):
+    sources: Queue = deque()
+    # PyTorch keeps these for their owners: a tensor's storage, and a parameter's gradient.
+    lone_arrays: Queue = deque()
+    readers = arrays.readers()
+    for each in objects:
+        if id(each) not in referrers:
+            queue = lone_arrays if id(type(each)) in readers else sources
+            queue.append(begin(Root("native", type_name(type(each))), each))
+    if not walk.follow([sources, walk.library_code], budget):
         return False
     # What is left is reachable only from a cycle.
-    return walk.follow([cycles(objects, referrers, known & walk.seen)], budget)
+    return walk.follow([cycles(objects, referrers, known & walk.seen)], budget) and walk.follow(
+        [lone_arrays], budget
+    )
 
 
 def cycles(objects: Iterable[Any], referrers: dict[int, Any], climbed: set[int]) -> Queue:

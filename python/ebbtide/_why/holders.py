@@ -1,37 +1,40 @@
 """Fills in what keeps each line of an account alive."""
 
-import gc
-import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from ebbtide._why import arrays, garbage, heap_scan, paths, wording
+from ebbtide._why import arrays, collector, garbage, heap_scan, paths, wording
 from ebbtide._why.arrays import Extent
+from ebbtide._why.budget import Budget, Pace
 from ebbtide._why.lines import Line, Lines, rounded
+from ebbtide._why.roles import Census
 from ebbtide._why.roots import Roots
-from ebbtide._why.walk import Budget, Node, Walk
+from ebbtide._why.walk import Node, Queue, Walk
 from ebbtide._why.wording import Hold
 
 # The search's limit, in its thread's processor time.
 WORK_S = 4.0
 # Each stage may take this share of what is left of it.
-_PROGRAM_SHARE = 0.35
+_PROGRAM_SHARE = 0.5
 _SCAN_SHARE = 0.1
 _GARBAGE_SHARE = 0.5
 _LIBRARY_SHARE = 0.85
+# A busy program always has some memory in flight, which is gone before its holder is found.
+_NOTABLE_SHARE = 0.02
 _MOST_FOR_A_BLOCK = 3
 _MOST_FOR_A_LINE = 10
 # A second root of these kinds is nearly always another way into the same structure.
 _NOT_THE_PROGRAMS = ("library", "native", "cycle")
 
 GAVE_UP = "The search for holders ran out of time in a large heap, so some may be missing."
+WAS_BUSY = (
+    "Other threads were busy, so what would stall them was not searched: reference cycles, and "
+    "what only native code or a library's classes refer to."
+)
 IN_BACKWARD = "A backward pass was running, so gradients and autograd graphs were not searched."
-
-# Whether the search has turned the collector off.
-_is_paused = False
 
 
 @dataclass(slots=True)
@@ -61,7 +64,7 @@ _Holds = dict[Hold, _Reach]
 
 class _Findings:
     def __init__(self, account: dict[str, Any]) -> None:
-        self.lines = Lines(account)
+        self.lines, self.census = Lines(account), Census()
         self._met: dict[int, tuple[Extent, _Holds]] = {}
         self._flushed: set[int] = set()
 
@@ -70,6 +73,7 @@ class _Findings:
         return is_new and self.lines.is_open(extent)
 
     def found(self, extent: Extent, node: Node) -> None:
+        self.census.found(extent, node)
         if not extent.size_bytes or extent.address in self._flushed:
             return
         _, holds = self._met.setdefault(extent.address, (extent, {}))
@@ -86,6 +90,7 @@ class _Findings:
         groups: dict[Line, dict[tuple[Hold, ...], _Group]] = defaultdict(dict)
         unlisted = []
         for extent, holds in met:
+            budget.pace.give_way()
             if claim := self.lines.claim(extent):
                 _add(groups[claim[0]], _chosen(extent, holds), claim[1])
             else:
@@ -154,59 +159,67 @@ def _write(line: Line, groups: dict[tuple[Hold, ...], _Group], budget: Budget) -
     return True
 
 
-def fill_in(account: dict[str, Any], wall_s: float, failing: BaseException | None = None) -> None:
+def fill_in(account: dict[str, Any], wall_s: float, failing: BaseException | None = None) -> Census:
     """It takes `wall_s` at most. `failing` is the exception that is being reported, if any."""
-    if any(card["sites"] for card in account["cards"]):
-        with _collector_paused(), arrays.without_overrides():
-            account["notes"] += _search(account, Budget(WORK_S, wall_s), failing)
-
-
-def _search(account: dict[str, Any], budget: Budget, failing: BaseException | None) -> list[str]:
-    findings, roots = _Findings(account), Roots(failing)
-    walk = Walk(findings.found)
-    walk.seen |= roots.excluded
-
-    def is_worth_going_on() -> bool:
-        return findings.lines.any_open() and heap_scan.may_find_more(
-            walk, findings.is_open, budget.part(_SCAN_SHARE)
-        )
-
-    finished = walk.follow(roots.of_the_program(), budget.part(_PROGRAM_SHARE))
-    written = findings.flush(budget)
-    if going_on := is_worth_going_on():
-        garbage.follow(walk.seen, findings.is_open, findings.found, budget.part(_GARBAGE_SHARE))
-        written &= findings.flush(budget)
-    if going_on := going_on and is_worth_going_on():
-        finished &= walk.follow(roots.of_libraries(), budget.part(_LIBRARY_SHARE))
-        written &= findings.flush(budget)
-    if going_on and finished and is_worth_going_on():
-        finished = heap_scan.follow_orphans(walk, budget.part(_LIBRARY_SHARE))
-        written &= findings.flush(budget)
-    gave_up = not written or (not finished and findings.lines.any_open())
-    return [GAVE_UP] * gave_up + [IN_BACKWARD] * walk.graphs.met_backward
+    findings = _Findings(account)
+    if findings.lines.all:
+        with searching(wall_s) as budget:
+            account["notes"] += _search(findings, budget, failing)
+        for card in account["cards"]:
+            card["roles"] = findings.census.roles(card)
+    return findings.census
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A collection would run finalizers, and in a large heap take longer than the search."""
-    global _is_paused
-    if not gc.isenabled():
-        yield
-        return
-    try:
-        _is_paused = True
-        gc.disable()
-        yield
-    finally:
-        _resume_collector()
+def searching(wall_s: float) -> Iterator[Budget]:
+    with collector.paused(), arrays.without_overrides():
+        yield Budget(WORK_S, wall_s, Pace())
 
 
-def _resume_collector() -> None:
-    global _is_paused
-    if _is_paused:
-        _is_paused = False
-        gc.enable()
+def _search(findings: _Findings, budget: Budget, failing: BaseException | None) -> list[str]:
+    roots, walk = Roots(failing, budget.pace), Walk(findings.found, findings.census.meet)
+    walk.seen |= roots.excluded
+    finished = written = True
+    was_busy = False
 
+    def flush() -> None:
+        nonlocal written
+        findings.census.flush(walk.graphs, budget)
+        written &= findings.flush(budget)
 
-# The searching thread does not exist in a child that another thread forks meanwhile.
-os.register_at_fork(after_in_child=_resume_collector)
+    def follow(groups: list[Queue], share: float) -> None:
+        nonlocal finished
+        finished &= walk.follow(groups, budget.part(share))
+        flush()
+
+    def is_worth_going_on() -> bool:
+        nonlocal was_busy
+        if not findings.lines.open_share():
+            return False
+        if was_busy := was_busy or not budget.pace.may_scan_heap():
+            return findings.lines.open_share() > _NOTABLE_SHARE
+        return heap_scan.may_find_more(walk, findings.is_open, budget.part(_SCAN_SHARE))
+
+    follow(roots.of_the_program(), _PROGRAM_SHARE)
+    if (going_on := is_worth_going_on()) and not was_busy:
+        garbage.follow(
+            walk.seen,
+            findings.is_open,
+            findings.found,
+            findings.census.meet,
+            budget.part(_GARBAGE_SHARE),
+        )
+        flush()
+    if going_on := going_on and is_worth_going_on():
+        follow(roots.of_libraries(), _LIBRARY_SHARE)
+    if (going_on := going_on and is_worth_going_on()) and not was_busy:
+        follow([walk.library_code], _LIBRARY_SHARE)
+        if finished and is_worth_going_on() and not was_busy:
+            finished = heap_scan.follow_orphans(walk, budget.part(_LIBRARY_SHARE))
+            flush()
+    is_open = findings.lines.open_share() > _NOTABLE_SHARE * was_busy
+    return [
+        *[GAVE_UP] * (not written or (not finished and is_open)),
+        *[WAS_BUSY] * (was_busy and is_open),
+        *[IN_BACKWARD] * walk.graphs.met_backward,
+    ]

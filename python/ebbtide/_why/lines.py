@@ -73,13 +73,15 @@ class Lines:
                 line.sizes.add(rounded(unlisted_bytes // unlisted))
             if line.entry["purpose"] in _ARRAY_PURPOSES:
                 self._of_library[line.entry["library"]].append(line)
+        self._whole_bytes = sum(line.open_bytes for line in self.all)
         self._blocks.sort(key=lambda block: block.address)
         self._starts = [block.address for block in self._blocks]
 
-    def any_open(self) -> bool:
-        """Whether a further search could find more."""
+    def open_share(self) -> float:
+        """How much of the memory has no holder, though a Python object may hold it."""
         sought = (self._of_library.get(library, []) for library in _HELD_FROM_PYTHON)
-        return any(line.open_bytes for lines in sought for line in lines)
+        open_bytes = sum(line.open_bytes for lines in sought for line in lines)
+        return open_bytes / max(self._whole_bytes, 1)
 
     def _block_of(self, extent: Extent) -> _Block | None:
         index = bisect_right(self._starts, extent.address) - 1

@@ -42,8 +42,14 @@ def module_name(kind: type) -> str:
         return ""
 
 
+def bases(kind: type) -> tuple[type, ...]:
+    """It and all that it derives from."""
+    order: tuple[type, ...] = _OF_TYPES["__mro__"].__get__(kind)
+    return order
+
+
 def class_dicts(kind: type) -> list[Any]:
-    return [_OF_TYPES["__dict__"].__get__(each) for each in _OF_TYPES["__mro__"].__get__(kind)]
+    return [_OF_TYPES["__dict__"].__get__(each) for each in bases(kind)]
 
 
 def class_attribute(kind: type, name: str) -> Any:
@@ -58,6 +64,13 @@ def instance_dict(value: object) -> dict[Any, Any]:
             found = descriptor.__get__(value)
             return found if type(found) is dict else {}
     return {}
+
+
+def values_of(container: Any) -> list[Any]:
+    """Those of a dict or a list. Anything else has none."""
+    if is_a(container, dict):
+        return list(dict.values(container))
+    return list.copy(container) if is_a(container, list) else []
 
 
 def exception_field(error: BaseException, name: str) -> Any:
@@ -78,6 +91,10 @@ def text_of(value: object) -> str:
 
 def package_of(namespace: dict[str, Any]) -> str:
     return text_of(dict.get(namespace, "__name__")).partition(".")[0]
+
+
+def is_a_shells(namespace: dict[str, Any]) -> bool:
+    return package_of(namespace) in _SHELLS
 
 
 def is_the_users(namespace: dict[str, Any]) -> bool:

@@ -55,16 +55,22 @@ class OomError(NamedTuple):
 
 def find(error: BaseException) -> OomError | None:
     """The latest such exception among `error` and those that led to it."""
-    return next(filter(None, map(_read, _chain(error))), None)
+    return next(filter(None, map(_read, chain(error))), None)
+
+
+def up_to_the_failure(error: BaseException) -> list[BaseException]:
+    """`error` and those that led to it, as far back as the one that `find` reads."""
+    errors = list(chain(error))
+    return errors[: next(number for number, each in enumerate(errors, 1) if _read(each))]
 
 
 def _message(error: BaseException) -> str:
     return " ".join(map(text_of, exception_field(error, "args")))
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
-    chain, known = [error], {id(error)}
-    for each in chain:
+def chain(error: BaseException) -> Iterator[BaseException]:
+    errors, known = [error], {id(error)}
+    for each in errors:
         cause = exception_field(each, "__cause__")
         # A worker of a pool has failed, and this process's memory has nothing to do with it.
         if type_name(type(cause)).endswith("RemoteTraceback"):
@@ -75,7 +81,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
         for earlier in (cause, exception_field(each, "__context__"), *members):
             if earlier is not None and id(earlier) not in known:
                 known.add(id(earlier))
-                chain.append(earlier)
+                errors.append(earlier)
 
 
 def _read(error: BaseException) -> OomError | None:

@@ -71,7 +71,7 @@ def _step(parent: Any, child: Any, holds_attributes: bool) -> str | None:
     if is_a(parent, dict):
         key = _find(dict.keys(parent), dict.values(parent), child)
         if key is not _MISSING:
-            return _attribute(key) if holds_attributes else f"[{_literal(key)}]"
+            return attribute(key) if holds_attributes else f"[{_literal(key)}]"
     sequences: list[Any] = [list, tuple, deque]
     for sequence in sequences:
         if is_a(parent, sequence):
@@ -82,7 +82,7 @@ def _step(parent: Any, child: Any, holds_attributes: bool) -> str | None:
     if child is attributes or (is_a(parent, type) and type(child) is dict):
         return ""
     if (key := _find(attributes.keys(), attributes.values(), child)) is not _MISSING:
-        return _attribute(key)
+        return attribute(key)
     return _field(parent, child)
 
 
@@ -101,11 +101,11 @@ def _field(parent: Any, child: Any) -> str | None:
             # An empty slot raises.
             with suppress(AttributeError, TypeError):
                 if type(descriptor) is MemberDescriptorType and descriptor.__get__(parent) is child:
-                    return _attribute(name)
+                    return attribute(name)
     return None
 
 
-def _attribute(key: object) -> str:
+def attribute(key: object) -> str:
     name = text_of(key)
     if name.isidentifier():
         return f".{name}"

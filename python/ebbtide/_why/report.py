@@ -1,17 +1,19 @@
 """The out-of-memory report of a Python program."""
 
 import json
+import sys
 import threading
 from typing import Any
 
 from ebbtide import _native
 from ebbtide._adapters import ADAPTERS
-from ebbtide._why import account, frames
+from ebbtide._why import account, advice, frames, holders, oom_errors
 from ebbtide._why.oom_errors import OomError
 
 # A framework rounds a request up by less than this, and a figure in its message down by 1% at most.
 _ROUNDING_BYTES = 32 << 20
 _FRAMEWORKS = {kind.title for kind in ADAPTERS.values()}
+_RECOVER = "This error keeps its frames' variables alive. `ebbtide.recover()` frees them."
 
 # Threads tend to run out of memory together, and each search would meet the other's objects.
 _one_at_a_time = threading.Lock()
@@ -22,7 +24,9 @@ def text(oom: OomError, error: BaseException) -> str:
     # A fork can inherit it locked.
     locked = _one_at_a_time.acquire(timeout=account.TIMEOUT_S)
     try:
-        return _native.failure_text(account.to_json(_failure(oom, error)))
+        failure = account.to_json(_failure(oom, error))
+        account.last_remedies[:] = json.loads(_native.ways_out(failure))
+        return _native.failure_text(failure)
     finally:
         if locked:
             _one_at_a_time.release()
@@ -31,14 +35,22 @@ def text(oom: OomError, error: BaseException) -> str:
 def _failure(oom: OomError, error: BaseException) -> dict[str, Any]:
     seen = _seen_by_the_library(oom)
     held = seen["account"] if seen else json.loads(_native.account())
-    account.complete(held, account.TIMEOUT_S, error)
+    census = account.complete(held, account.TIMEOUT_S, error)
     failure = seen or _from_the_exception(oom, held)
     asker = failure["asked_by"]
     asker["place"] = asker["place"] or oom.place
     frames.name_cell(asker["place"])
     if asker["library"] in ("", "unknown"):
         asker["library"] = oom.library
-    return failure | {"account": held}
+    failure["account"] = held
+    try:
+        with holders.searching(account.TIMEOUT_S) as budget:
+            advice.advise(failure, oom_errors.up_to_the_failure(error), census, budget)
+    except Exception as mistake:
+        failure["advice"].append(f"The search for a remedy failed with {mistake!r}.")
+    if frames.shell() is not None or hasattr(sys, "ps1"):
+        failure["advice"].append(_RECOVER)
+    return failure
 
 
 def _seen_by_the_library(oom: OomError) -> dict[str, Any] | None:
@@ -82,13 +94,13 @@ def _from_the_exception(oom: OomError, held: dict[str, Any]) -> dict[str, Any]:
     total_bytes, free_bytes = _native.card_bytes(number), card.get("free_bytes")
     if free_bytes is None:
         free_bytes = max(total_bytes - used_bytes, 0)
-    limit_bytes, limited, advice = card.get("limit_bytes"), False, []
+    limit_bytes, limited, sentences = card.get("limit_bytes"), False, []
     if limit_bytes is not None and limit_bytes - used_bytes < free_bytes:
         total_bytes, free_bytes, limited = limit_bytes, max(limit_bytes - used_bytes, 0), True
     if oom.cap and (_is_capped(oom, held, number) or oom.asked_bytes <= free_bytes):
         total_bytes, free_bytes = oom.cap.limit_bytes, _under_cap(oom, held, number)
         limited = True
-        advice.append(
+        sentences.append(
             f"That limit is {oom.library}'s own, set by {oom.cap.set_by}, "
             "and spilling does not lift it."
         )
@@ -99,5 +111,5 @@ def _from_the_exception(oom: OomError, held: dict[str, Any]) -> dict[str, Any]:
         "total_bytes": total_bytes,
         "limited": limited,
         "asked_by": {"library": oom.library, "purpose": None, "place": oom.place},
-        "advice": advice,
+        "advice": sentences,
     }

@@ -6,10 +6,12 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from types import FrameType, ModuleType
 from typing import Any
 
 from ebbtide._why import frames
+from ebbtide._why.budget import Pace
 from ebbtide._why.objects import (
     exception_field,
     instance_dict,
@@ -26,36 +28,34 @@ _HISTORY_NAME = re.compile(r"_{1,3}|_\d+|_oh|Out")
 class Roots:
     """`failing` is an exception that is ending its thread or cell: its frames count as running."""
 
-    def __init__(self, failing: BaseException | None) -> None:
+    def __init__(self, failing: BaseException | None, pace: Pace) -> None:
         self._failing = failing
         stacks = list(_stacks(failing))
         self._shell = frames.shell()
         modules = [each for each in list(sys.modules.values()) if is_a(each, ModuleType)]
-        namespaces = [instance_dict(each) for each in (sys.modules.get("__main__"), *modules)]
-        namespaces += [frame.f_globals for _, stack in stacks for frame in stack]
-        namespaces.append(instance_dict(self._shell).get("user_ns", {}))
-        distinct = {id(each): each for each in namespaces}.values()
-        self._own = [each for each in distinct if is_the_users(each)]
-        self._libraries = [each for each in distinct if not is_the_users(each)]
+        namespaces = chain(
+            map(instance_dict, (sys.modules.get("__main__"), *modules)),
+            (frame.f_globals for _, stack in stacks for frame in stack),
+            [instance_dict(self._shell).get("user_ns", {})],
+        )
+        distinct: dict[int, dict[str, Any]] = {}
+        self.own_namespaces: list[dict[str, Any]] = []
+        self._libraries: list[dict[str, Any]] = []
+        for each in namespaces:
+            pace.give_way()
+            if id(each) not in distinct:
+                distinct[id(each)] = each
+                (self.own_namespaces if is_the_users(each) else self._libraries).append(each)
         # No path leads through one of these, since each has a better name as a root.
         self.excluded = {
-            *map(id, [*modules, *distinct, self._shell, failing]),
+            *map(id, [*modules, *distinct.values(), self._shell, failing]),
             *(id(frame) for _, stack in stacks for frame in stack),
         }
 
     def of_the_program(self) -> list[Queue]:
-        hidden = instance_dict(self._shell).get("user_ns_hidden", {})
-        names: Queue = deque()
-        for namespace in self._own:
-            module = text_of(dict.get(namespace, "__name__"))
-            prefix = "" if module in ("", "__main__", "__mp_main__") else f"{module}."
-            for key, value in list(dict.items(namespace)):
-                name = text_of(key)
-                if not (_HISTORY_NAME.fullmatch(name) and hidden.get(name) is value):
-                    names.append(begin(Root("global", prefix + name), value))
-        results = _history(instance_dict(self._shell).get("user_ns", {}), hidden)
-        history: Queue = deque(begin(Root("history", name), value) for name, value in results)
-        return [names, *self._locals(the_users=True), history, self._exceptions()]
+        names: Queue = deque(begin(root, value) for root, value, _ in self.globals())
+        others = map(_queue, (self.history(), self.exceptions()))
+        return [names, *self._locals(the_users=True), *others]
 
     def of_libraries(self) -> list[Queue]:
         modules: Queue = deque(
@@ -65,27 +65,47 @@ class Roots:
         modules.append(begin_inside(Root("library", "get_ipython()"), instance_dict(self._shell)))
         return [*self._locals(the_users=False), modules]
 
+    def globals(self) -> Iterator[tuple[Root, Any, dict[str, Any]]]:
+        """The program's own, each with its namespace."""
+        hidden = instance_dict(self._shell).get("user_ns_hidden", {})
+        for namespace in self.own_namespaces:
+            module = text_of(dict.get(namespace, "__name__"))
+            prefix = "" if module in ("", "__main__", "__mp_main__") else f"{module}."
+            for key, value in list(dict.items(namespace)):
+                name = text_of(key)
+                if not (_HISTORY_NAME.fullmatch(name) and hidden.get(name) is value):
+                    yield Root("global", prefix + name), value, namespace
+
+    def history(self) -> list[tuple[Root, Any]]:
+        fields = instance_dict(self._shell)
+        results = _history(fields.get("user_ns", {}), fields.get("user_ns_hidden", {}))
+        return [(Root("history", name), value) for name, value in results]
+
     def _locals(self, the_users: bool) -> list[Queue]:
         """Frames are not held: one whose function returns would keep its variables alive."""
         return [
-            _variables(frame, thread)
+            _queue(locals_of(frame, thread))
             for thread, stack in _stacks(self._failing)
             for frame in stack
             if is_the_users(frame.f_globals) == the_users
         ]
 
-    def _exceptions(self) -> Queue:
+    def exceptions(self) -> list[tuple[Root, Any]]:
         handled: list[Any] = [
             each[1] if type(each) is tuple else each for each in sys._current_exceptions().values()
         ]
         if self._failing is not None:
             handled += [exception_field(self._failing, it) for it in ("__context__", "__cause__")]
-        queue: Queue = deque(begin(Root("handled", ""), each) for each in handled)
         # The traceback is nearly always that of the exception, which says more.
         has_value = vars(sys).get("last_value") is not None
-        for name in ("last_value", "last_exc") if has_value else ("last_exc", "last_traceback"):
-            queue.append(begin(Root("last", f"sys.{name}"), vars(sys).get(name)))
-        return queue
+        names = ("last_value", "last_exc") if has_value else ("last_exc", "last_traceback")
+        return [(Root("handled", ""), each) for each in handled] + [
+            (Root("last", f"sys.{name}"), vars(sys).get(name)) for name in names
+        ]
+
+
+def _queue(roots: Iterable[tuple[Root, Any]]) -> Queue:
+    return deque(begin(root, value) for root, value in roots)
 
 
 def _history(visible: dict[str, Any], hidden: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -125,8 +145,6 @@ def _foreign(stack: Iterable[FrameType]) -> list[FrameType]:
     return [frame for frame in stack if package_of(frame.f_globals) != "ebbtide"]
 
 
-def _variables(frame: FrameType, thread: str) -> Queue:
+def locals_of(frame: FrameType, thread: str) -> list[tuple[Root, Any]]:
     where = frames.whereabouts(frame) + (f", on thread {thread}" if thread else "")
-    return deque(
-        begin(Root("local", name, where), value) for name, value in frames.variables(frame)
-    )
+    return [(Root("local", name, where), value) for name, value in frames.variables(frame)]

@@ -7,7 +7,6 @@ objects on a path that is still wanted are held, since the program may be runnin
 import enum
 import gc
 import sys
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -18,7 +17,16 @@ from typing import Any
 
 from ebbtide._why import arrays, frames
 from ebbtide._why.autograd import Graphs
-from ebbtide._why.objects import can_refer, derives, imported
+from ebbtide._why.budget import Budget
+from ebbtide._why.objects import (
+    can_refer,
+    derives,
+    imported,
+    instance_dict,
+    is_the_users,
+    module_name,
+    text_of,
+)
 
 # A container yields this many items and then queues again, so a huge one starves nothing else.
 _BATCH = 512
@@ -70,25 +78,15 @@ class _Handling(enum.Enum):
     SKIP = enum.auto()
     PLAIN = enum.auto()
     ARRAY = enum.auto()
+    # A PyTorch module or optimiser.
+    OWNER = enum.auto()
+    # A class or a function. The libraries' are most of the heap and hardly ever hold an array.
+    CODE = enum.auto()
     # These are followed last, so that they are named only for memory that nothing else holds.
     SAVED = enum.auto()
     GRAPH = enum.auto()
     # A temporary object of the walk's own, so its id is not recorded.
     STEP = enum.auto()
-
-
-class Budget:
-    """Counts the thread's own processor time, so a busy machine does not cut the search short."""
-
-    def __init__(self, work_s: float, wall_s: float) -> None:
-        self._work_ends, self._wall_ends = time.thread_time() + work_s, time.monotonic() + wall_s
-
-    def left_s(self) -> float:
-        return min(self._work_ends - time.thread_time(), self._wall_ends - time.monotonic())
-
-    def part(self, share: float, most_s: float = float("inf")) -> "Budget":
-        work_s, wall_s = self._work_ends - time.thread_time(), self._wall_ends - time.monotonic()
-        return Budget(min(share * work_s, most_s), share * wall_s)
 
 
 def begin(root: Root, value: Any) -> tuple[Node, Iterator[Any]]:
@@ -109,10 +107,19 @@ def _variables(frame: FrameType) -> list[Variable]:
 
 
 class Walk:
-    def __init__(self, found: Callable[[arrays.Extent, Node], None]) -> None:
+    def __init__(
+        self,
+        found: Callable[[arrays.Extent, Node], None],
+        met_owner: Callable[[Node], None] = lambda _: None,
+    ) -> None:
         self.seen: set[int] = set()
         self.graphs = Graphs()
-        self._found = found
+        # The libraries' classes and functions wait here until this is given to `follow`.
+        self.library_code: Queue = deque()
+        self._found, self._met_owner = found, met_owner
+        self._owners = arrays.torch_owners()
+        # By a module's name.
+        self._is_a_library: dict[str, bool] = {}
         self._handlings: dict[int, _Handling] = {
             id(Variable): _Handling.STEP,
             id(Gradient): _Handling.STEP,
@@ -148,6 +155,10 @@ class Walk:
                 self._readers[id(kind)], handling = reader, _Handling.ARRAY
             elif derives(kind, BaseException) or kind is TracebackType or kind is FrameType:
                 handling = _Handling.SAVED
+            elif kind is FunctionType or derives(kind, type):
+                handling = _Handling.CODE
+            elif any(derives(kind, base) for base in self._owners):
+                handling = _Handling.OWNER
             else:
                 is_followed = can_refer(kind) or kind is self._host_array
                 handling = _Handling.PLAIN if is_followed else _Handling.SKIP
@@ -190,7 +201,7 @@ class Walk:
                 kind = type(child)
                 if kind is str or kind is CodeType or kind is int or child is None:
                     continue
-                if kind is not dict and kind is not FunctionType and kind is not tuple:
+                if kind is not dict and kind is not tuple:
                     handling = handlings.get(id(kind)) or self._handling(kind)
                     if handling is not plain:
                         if handling is not skip:
@@ -210,7 +221,26 @@ class Walk:
             self._read(node, queue)
         elif id(value) not in self.seen:
             self.seen.add(id(value))
-            self._saved.append((node, None))
+            if handling is _Handling.SAVED:
+                queue = self._saved
+            elif handling is _Handling.OWNER:
+                self._met_owner(node)
+            elif queue is not self.library_code and self._is_library_code(value):
+                queue = self.library_code
+            queue.append((node, None))
+
+    def _is_library_code(self, value: Any) -> bool:
+        """A closure is data: a decorator or a hook keeps the user's objects in one."""
+        if type(value) is not FunctionType:
+            name = module_name(value)
+        elif value.__closure__ is None:
+            name = text_of(dict.get(value.__globals__, "__name__"))
+        else:
+            return False
+        if name not in self._is_a_library:
+            namespace = instance_dict(sys.modules.get(name))
+            self._is_a_library[name] = bool(namespace) and not is_the_users(namespace)
+        return self._is_a_library[name]
 
     def _read(self, node: Node, queue: Queue) -> None:
         """Reports every reference to an array, since all must be dropped to free its memory."""

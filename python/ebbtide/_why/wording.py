@@ -58,10 +58,10 @@ def describe(hold: Hold, node: Node, arrays: int, shown_bytes: int) -> Wording:
     """`node` is the last one that the paths to its `arrays` have in common."""
     root = hold.root
     if hold.way == "plan_cache":
-        remedy = "Run `cupy.fft.config.get_plan_cache().clear()`"
-        return Wording("plan_cache", "CuPy's FFT plan cache", remedy)
+        clear = "Run `cupy.fft.config.get_plan_cache().clear()`"
+        return Wording("plan_cache", "CuPy's FFT plan cache", clear)
     path = paths.expression(node)
-    name, remedy_of_root = _name(root, path), _remedy(root, path, arrays)
+    name, remedy_of_root = _name(root, path), remedy(root, path, arrays)
     if hold.way == "exception":
         return _exception(hold, name, remedy_of_root)
     if hold.way == "suspended":
@@ -110,15 +110,14 @@ def _name(root: Root, path: paths.Path) -> str:
     }.get(root.kind, name)
 
 
-def _remedy(root: Root, path: paths.Path, arrays: int) -> str | None:
+def remedy(root: Root, path: paths.Path, arrays: int) -> str | None:
     if root.kind == "history":
         return _history_remedy(root, path)
     if root.kind not in ("global", "local"):
         return {
             "cycle": "Run `gc.collect()`",
             "handled": "Leave the `except` block",
-            # IPython's own frames tie the exception into a cycle.
-            "last": "Drop that exception with `1/0` and then `gc.collect()`",
+            "last": "Run `ebbtide.recover()`",
         }.get(root.kind)
     target: Any = path.target
     if type_name(type(target)) == "_lru_cache_wrapper":

@@ -141,3 +141,5 @@ def test_a_failed_cell_gets_the_report_and_its_exception_is_named_afterwards(fig
     assert "asked for 512.0 GiB" in figures["text"]
     assert "local `batch` in step()" in figures["text"]
     assert re.search(r"saved in `sys.last_value`, through `batch`", figures["afterwards"])
+    assert "`ebbtide.recover()`" in figures["text"]
+    assert figures["freed_bytes"] >= HELD_BYTES

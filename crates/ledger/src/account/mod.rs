@@ -2,11 +2,13 @@
 
 mod context;
 mod report;
+mod roles;
 mod text;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::context::ContextSource;
+pub use self::roles::{Module, Roles};
 use crate::{Frame, Moves, Process};
 
 /// One process's account.
@@ -21,6 +23,8 @@ pub struct Account {
     pub pinned: Pinned,
     /// Sentences on what the account lacks, and why.
     pub notes: Vec<String>,
+    /// What the last out-of-memory report of a Python program advised, the best first.
+    pub remedies: Vec<Remedy>,
 }
 
 /// How much of an account is wanted.
@@ -100,6 +104,8 @@ pub struct CardAccount {
     pub sites: Vec<Line>,
     /// The largest live blocks, largest first.
     pub blocks: Vec<Block>,
+    /// What PyTorch's memory is for, where a search has found a model or an autograd graph.
+    pub roles: Option<Roles>,
 }
 
 /// Memory that the driver took for itself, for one cause.
@@ -224,6 +230,28 @@ pub struct Holder {
     pub kept_bytes: u64,
 }
 
+/// One way out of a failure.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Remedy {
+    /// For people, as part of a sentence: "delete `device_arr` first".
+    pub text: String,
+    /// For programs. All of them have to be taken.
+    pub steps: Vec<Step>,
+}
+
+/// One change to a program, or to how it is run.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Step {
+    /// Such as `delete`, `smaller_batch` or `spill`.
+    pub action: String,
+    /// The variable that it applies to.
+    pub name: Option<String>,
+    /// The size for `--spill`.
+    pub size_bytes: Option<u64>,
+}
+
 /// A request that found no room, and the account at that moment.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -242,6 +270,12 @@ pub struct Failure {
     pub spill_bytes: Option<u64>,
     /// Who asked.
     pub asked_by: Origin,
+    /// What the program is known to need beyond this request, such as an optimiser's state.
+    pub to_come_bytes: u64,
+    /// A sentence on why the memory is short, where a search has found that out.
+    pub cause: Option<String>,
+    /// What that search suggests, the best first. [`Failure::ways_out`] adds to it.
+    pub remedies: Vec<Remedy>,
     /// Sentences on what to try, beyond what the figures suggest.
     pub advice: Vec<String>,
     /// What the process held.

@@ -5,7 +5,7 @@ use std::fmt;
 use ebbtide_settings::Bytes;
 
 use super::text::{line_rows, signed, size, whose};
-use super::{CardAccount, Failure, Figures, Library};
+use super::{CardAccount, Failure, Figures, Library, Remedy, Step};
 use crate::{Printable, table};
 
 const REPORT_LINES: usize = 8;
@@ -18,6 +18,17 @@ fn free_states(figures: &Figures) -> [(u64, &'static str); 3] {
         (figures.cached_bytes, "cached"),
         (figures.stranded_bytes, "stranded"),
     ]
+}
+
+fn remedy(action: &str, text: &str, size_bytes: Option<u64>) -> Remedy {
+    Remedy {
+        text: text.into(),
+        steps: vec![Step {
+            action: action.into(),
+            name: None,
+            size_bytes,
+        }],
+    }
 }
 
 impl Failure {
@@ -95,28 +106,28 @@ impl Failure {
     }
 
     /// What would make room, most direct first.
-    fn ways_out(&self) -> Vec<String> {
-        let (missing_bytes, mut ways) = (self.missing_bytes(), Vec::new());
-        let lines = self.on_card().map_or(&[][..], |card| &card.sites);
-        let holders = lines.iter().flat_map(|line| &line.kept_by);
-        let enough =
-            holders.filter(|holder| holder.remedy.is_some() && holder.kept_bytes >= missing_bytes);
-        if let Some(remedy) = enough
-            .min_by_key(|holder| std::cmp::Reverse(holder.kept_bytes))
-            .and_then(|holder| holder.remedy.as_ref())
-        {
-            ways.push(format!("{} first", Printable(remedy)));
-        } else if self.asked_bytes > self.total_bytes {
-            ways.push("work on the data in pieces".into());
-        } else if self.knows_others() && self.others_bytes() >= missing_bytes.max(1) {
-            ways.push("wait for other processes to give memory back".into());
-        } else {
-            ways.push("free some of it first".into());
+    pub fn ways_out(&self) -> Vec<Remedy> {
+        let mut ways = self.remedies.clone();
+        let needed_bytes = self.missing_bytes().saturating_add(self.to_come_bytes);
+        let by_spilling = self.way_by_spilling();
+        if ways.is_empty() {
+            if self.asked_bytes > self.total_bytes {
+                ways.push(remedy("pieces", "work on the data in pieces", None));
+            } else if self.knows_others() && self.others_bytes() >= needed_bytes.max(1) {
+                let text = "wait for other processes to give memory back";
+                ways.push(remedy("wait", text, None));
+            } else if self.cause.is_none() {
+                ways.push(remedy("free", "free some of it first", None));
+            } else if by_spilling.is_none() {
+                ways.push(remedy("smaller_model", "use a smaller model", None));
+            }
         }
-        if self.limited {
-            ways.push("raise the limit".into());
+        let on_card_bytes = self.on_card().and_then(|card| card.free_bytes);
+        let wanted_bytes = self.asked_bytes.saturating_add(self.to_come_bytes);
+        if self.limited && on_card_bytes.is_none_or(|free_bytes| free_bytes >= wanted_bytes) {
+            ways.push(remedy("raise_limit", "raise the limit", None));
         }
-        ways.extend(self.way_by_spilling());
+        ways.extend(by_spilling);
         ways
     }
 
@@ -127,19 +138,23 @@ impl Failure {
     }
 
     /// Only what is used of `--spill` is taken, and a request that fails is rarely a program's last.
-    /// So the size has room for the program to double.
-    fn way_by_spilling(&self) -> Option<String> {
-        let (allowed_bytes, needed_bytes) = (self.spill_bytes?, self.needed_on_host_bytes());
+    /// So the size has room for the program to double, after all that is known to come.
+    fn way_by_spilling(&self) -> Option<Remedy> {
+        let allowed_bytes = self.spill_bytes?;
+        let needed_bytes = self
+            .needed_on_host_bytes()
+            .saturating_add(self.to_come_bytes);
         // No host has a tebibyte to spare.
-        if !(1..1 << 40).contains(&self.missing_bytes()) || self.spill_had_room() {
+        if self.missing_bytes() == 0 || needed_bytes >= 1 << 40 || self.spill_had_room() {
             return None;
         }
         let live_bytes = self.on_card().map_or(0, |card| card.figures.live_bytes);
         let gibibytes = (2 * needed_bytes + live_bytes).div_ceil(1 << 30);
-        Some(match allowed_bytes {
+        let text = match allowed_bytes {
             0 => format!("run with --spill {gibibytes}GiB"),
             _ => format!("raise --spill to {gibibytes}GiB"),
-        })
+        };
+        Some(remedy("spill", &text, Some(gibibytes << 30)))
     }
 
     /// Whole pages move, so a request can need somewhat more of the host than is missing.
@@ -161,7 +176,7 @@ impl Failure {
                 "--spill had room, but only pooled blocks spill, and only while the host has \
                  memory. {WHEN}."
             ))
-        } else if pool?.figures.stranded_bytes >= self.missing_bytes() {
+        } else if self.cause.is_none() && pool?.figures.stranded_bytes >= self.missing_bytes() {
             Some(format!(
                 "Compaction leaves up to 4 MiB stranded for each live block. {WHEN}."
             ))
@@ -175,14 +190,23 @@ impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "ebbtide: {}", self.headline())?;
         f.write_str(&table(&self.rows(), |column| column == 0).concat())?;
+        if let Some(roles) = self.on_card().and_then(|card| card.roles.as_ref()) {
+            write!(f, "{roles}")?;
+        }
         if self.asked_by.place.is_some() {
             write!(f, "The request came from {}. ", self.asked_by)?;
         }
-        let mut ways = self.ways_out().join(", or ");
+        f.write_str("Nothing more could be reclaimed.")?;
+        match &self.cause {
+            Some(cause) => writeln!(f, "\n{}", Printable(cause))?,
+            None => f.write_str(" ")?,
+        }
+        let ways: Vec<_> = self.ways_out().into_iter().map(|way| way.text).collect();
+        let mut ways = ways.join(", or ");
         if let Some(initial) = ways.get_mut(..1) {
             initial.make_ascii_uppercase();
         }
-        writeln!(f, "Nothing more could be reclaimed. {ways}.")?;
+        writeln!(f, "{}.", Printable(&ways))?;
         (self.what_could_not_move().iter().chain(&self.advice))
             .try_for_each(|sentence| writeln!(f, "{}", Printable(sentence)))
     }

@@ -1,5 +1,7 @@
 //! The account, for people.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fmt;
 
 use ebbtide_settings::Bytes;
@@ -8,6 +10,7 @@ use super::{Account, CardAccount, Figures, Line, Origin, Pinned, PinnedLine};
 use crate::{Printable, Process, table};
 
 const ACCOUNT_LINES: usize = 15;
+const ACCOUNT_REMEDIES: usize = 5;
 
 pub(super) fn size(bytes: u64) -> String {
     Bytes(bytes).to_string()
@@ -83,6 +86,21 @@ pub(super) fn line_rows(card: &CardAccount, most: usize) -> Vec<Vec<String>> {
     rows
 }
 
+/// What would let go of the most, over all lines.
+fn remedy_rows(card: &CardAccount) -> Vec<Vec<String>> {
+    let mut kept: BTreeMap<&str, u64> = BTreeMap::new();
+    for holder in card.sites.iter().flat_map(|line| &line.kept_by) {
+        if let Some(remedy) = &holder.remedy {
+            *kept.entry(remedy).or_default() += holder.kept_bytes;
+        }
+    }
+    let mut kept = Vec::from_iter(kept);
+    kept.sort_by_key(|&(_, bytes)| Reverse(bytes));
+    (kept.into_iter().take(ACCOUNT_REMEDIES))
+        .map(|(remedy, bytes)| vec![size(bytes), Printable(remedy).to_string()])
+        .collect()
+}
+
 /// `rank 3 on node7`, for one of several processes.
 pub(super) fn whose(process: &Process) -> Option<String> {
     (process.rank).map(|rank| format!("rank {rank} on {}", Printable(&process.host)))
@@ -145,6 +163,14 @@ impl fmt::Display for CardAccount {
             writeln!(f)?;
             let rows = line_rows(self, ACCOUNT_LINES);
             f.write_str(&table(&rows, |column| column == 0).concat())?;
+        }
+        if let Some(roles) = &self.roles {
+            write!(f, "\n{roles}")?;
+        }
+        let remedies = remedy_rows(self);
+        if !remedies.is_empty() {
+            writeln!(f, "\n  To free what the program no longer needs:")?;
+            f.write_str(&table(&remedies, |column| column == 0).concat())?;
         }
         let causes: Vec<_> = (self.context.iter())
             .map(|it| format!("{} {}", Printable(&it.cause), Bytes(it.context_bytes)))

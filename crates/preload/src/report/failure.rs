@@ -44,8 +44,8 @@ pub fn note(state: &'static State, shortage: &Shortage, site: SiteId, told: Told
         limited: shortage.limited,
         spill_bytes: spill_bytes(state, card),
         asked_by: account::origin(site),
-        advice: Vec::new(),
         account: account::take(state, Detail::Sites),
+        ..Failure::default()
     };
     if let Some(free_bytes) = failure.on_card().and_then(|card| card.free_bytes) {
         // With no context yet, only NVML knows what others hold.

@@ -47,6 +47,9 @@ def fail_a_cell(name):
         timeout_s=14,
     )
     afterwards = show("ebbtide.why()")["data"]["text/plain"]
-    show("1/0")
-    show("import gc; gc.collect()")
-    return {"error": failed["error"], "text": failed["stderr"], "afterwards": afterwards}
+    return {
+        "error": failed["error"],
+        "text": failed["stderr"],
+        "afterwards": afterwards,
+        "freed_bytes": run("recovery = ebbtide.recover()", "recovery['freed_bytes']"),
+    }

@@ -12,7 +12,7 @@ def test_the_public_names():
     public = {name for name in vars(ebbtide) if not name.startswith("_")}
     budget = {"Error", "fits", "install", "limit", "set_limit", "stats", "trim"}
     streaming = {"chunks", "map", "pinned_empty", "reduce", "to_device", "to_host", "upload"}
-    assert public == budget | streaming | {"load_ipython_extension", "mark", "why"}
+    assert public == budget | streaming | {"load_ipython_extension", "mark", "recover", "why"}
     assert ebbtide.__version__ == version("ebbtide")
 
 

@@ -323,3 +323,31 @@ def test_libraries_are_not_searched_for_memory_that_no_array_refers_to(check):
         notes = ebbtide.why()["notes"]
         assert not [note for note in notes if "search" in note], notes
     """)
+
+
+def test_a_large_heap_is_not_scanned_while_another_thread_is_busy(check):
+    check("""
+        from ebbtide._why import budget, holders as search
+        gc.disable()
+        budget._SMALL_HEAP_BLOCKS = 0
+        data, dropped = array(), Cycle(array())
+        cupy.plans.append(array())
+        del dropped
+        def kinds(account):
+            return {it["kind"] for line in account["cards"][0]["sites"] for it in line["kept_by"]}
+
+        # Each reading of the other threads' processor time is a second more than the last.
+        budget._others_s = iter(range(1 << 40)).__next__
+        scans, done = [], threading.Event()
+        passes = ("gc.get_objects", "gc.get_referrers")
+        sys.addaudithook(lambda event, _: event in passes and scans.append(event))
+        threading.Thread(target=done.wait, daemon=True).start()
+        account = ebbtide.why()
+        assert kinds(account) == {"global", "library"} and search.WAS_BUSY in account["notes"]
+        assert not scans
+
+        budget._others_s = lambda: 0
+        account = ebbtide.why()
+        assert kinds(account) == {"global", "library", "cycle"} and scans
+        assert search.WAS_BUSY not in account["notes"]
+    """)

@@ -155,7 +155,7 @@ def test_a_notebook(python, tmp_path, start, first_cell):
         number = show("import cupy, ebbtide; data = cupy.ndarray(8 << 20); data")["number"]
         assert f"global `data` and output history `Out[{{number}}]`" in why()
         table = show("del data; ebbtide.why()")
-        assert f">output history <code>Out[{{number}}]</code><" in table["data"]["text/html"]
+        assert f">output history <code>Out[{{number}}]</code> <i>(" in table["data"]["text/html"]
         assert table["stdout"] == ""
         remedy = kernel.run("from accounts import holders", "holders()[0]['remedy']")
         assert remedy == f"Run `%xdel _{{number}}`"
@@ -168,9 +168,12 @@ def test_a_notebook(python, tmp_path, start, first_cell):
         assert failed["stderr"].count("ebbtide: out of memory on GPU 0") == 1
         assert "]:2  kept by local `batch` in step() at In[" in failed["stderr"]
         assert "OutOfMemoryError saved in `sys.last_value`, through `batch`" in why()
-        assert "`1/0` and then `gc.collect()`" in show("step()")["stderr"]
-        assert show("1/0")["stderr"] == ""
-        show("import gc; gc.collect()")
+        assert "`ebbtide.recover()` frees them" in failed["stderr"]
+        assert "Run `ebbtide.recover()` first" in show("step()")["stderr"]
+        assert show("step()")["error"] and show("ebbtide.recover()")["stderr"] == ""
+        assert "kept by" not in why()
+        show("step()")
+        assert show("ebbtide.recover()")["data"]["text/plain"].startswith("Freed 600.0 MiB")
         assert "kept by" not in why()
     """
     env = {"PYTHONPATH": f"{STANDINS}:{TESTS}", "IPYTHONDIR": tmp_path / "ipython"}

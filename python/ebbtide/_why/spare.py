@@ -1,0 +1,188 @@
+"""Finds the memory that the failing code could do without, and the steps that would free it.
+
+All that the code still uses is followed first, so nothing that it leads to is ever called spare.
+Then each unused name is followed by itself, since all the names of a block have to go.
+"""
+
+import re
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ebbtide._why import paths, wording
+from ebbtide._why.arrays import Extent
+from ebbtide._why.budget import Budget, Pace
+from ebbtide._why.lines import rounded
+from ebbtide._why.objects import is_a, is_a_shells, module_name, type_name
+from ebbtide._why.roots import Roots, locals_of
+from ebbtide._why.usage import Usage
+from ebbtide._why.walk import Node, Queue, Root, Walk, begin
+
+_MOST_STEPS = 4
+_CACHE_NAME = re.compile(r"(?i)(^|_)(past|kv)|key_values")
+
+
+class Step(NamedTuple):
+    """As the ledger's, with its text."""
+
+    action: str
+    name: str | None
+    text: str
+
+
+class Spare(NamedTuple):
+    # By the steps that it takes to free them.
+    sizes: Counter[frozenset[Step]]
+    # What a transformer's cache of keys and values holds.
+    cache_bytes: int
+    # The addresses that only unused names lead to.
+    forgotten: set[int]
+
+    def plan(self, needed_bytes: int) -> list[Step]:
+        """A few steps that free that much, or none."""
+        steps: frozenset[Step] = frozenset()
+        for more, _ in self.sizes.most_common():
+            if len(steps | more) <= _MOST_STEPS:
+                steps |= more
+                if sum(size for each, size in self.sizes.items() if each <= steps) >= needed_bytes:
+                    return sorted(steps, key=lambda step: step.text)
+        return []
+
+
+@dataclass(slots=True)
+class _Reach:
+    """The paths from one root, to one block or to many."""
+
+    node: Node
+    shown_bytes: int = 0
+    arrays: int = 0
+
+    def add(self, node: Node, shown_bytes: int) -> None:
+        self.node = paths.common(self.node, node)
+        self.shown_bytes += shown_bytes
+        self.arrays += 1
+
+
+class _Beyond(set[int]):
+    """As a walk's `seen`, it also has the members of another set, which it leaves alone."""
+
+    def __init__(self, base: set[int]) -> None:
+        self._base = base
+
+    def __contains__(self, identity: object) -> bool:
+        return identity in self._base or super().__contains__(identity)
+
+
+# A root, and whether it leads there only through an autograd graph.
+_Way = tuple[Root, bool]
+
+
+def find(card: int, roots: Roots, usage: Usage, budget: Budget) -> Spare:
+    """It finds nothing spare if it runs out of time."""
+    blocks: dict[int, tuple[Extent, dict[_Way, _Reach]]] = {}
+    cached: dict[int, int] = {}
+
+    def found(extent: Extent, node: Node) -> None:
+        if extent.card not in (None, card):
+            return
+        if _is_in_a_cache(node):
+            cached[extent.address] = extent.size_bytes
+        hold, node = wording.classify(node)
+        _, ways = blocks.setdefault(extent.address, (extent, {}))
+        way = hold.root, hold.way == "autograd"
+        ways.setdefault(way, _Reach(node)).add(node, extent.shown_bytes)
+
+    fixed, used, unused = _sort_roots(roots, usage, budget.pace)
+    changeable, droppable = ({node[0] for node, _ in queue} for queue in (used, unused))
+    walk = Walk(found)
+    walk.seen |= roots.excluded | set(map(id, (*usage.frames, *usage.errors)))
+    finished = walk.follow([fixed], budget) and walk.follow([used], budget)
+    cache_bytes, in_use = sum(cached.values()), walk.seen
+    needed = set(blocks)
+    for start in unused:
+        walk.seen = _Beyond(in_use)
+        finished = finished and walk.follow([deque([start])], budget)
+    if not finished:
+        return Spare(Counter(), cache_bytes, set())
+
+    groups: dict[frozenset[tuple[Root, str]], int] = defaultdict(int)
+    reaches: dict[tuple[Root, str], _Reach] = {}
+    for extent, ways in blocks.values():
+        actions = {}
+        for (root, is_saved), reach in ways.items():
+            is_a_view = 2 * rounded(reach.shown_bytes) <= extent.size_bytes
+            if root in droppable:
+                actions[root, "drop"] = reach
+            elif root in changeable and (is_saved or is_a_view):
+                actions[root, "detach" if is_saved else "copy"] = reach
+            else:
+                break
+        else:
+            copied = (reach for (_, action), reach in actions.items() if action == "copy")
+            groups[frozenset(actions)] += extent.size_bytes - sum(it.shown_bytes for it in copied)
+            for key, reach in actions.items():
+                reaches.setdefault(key, _Reach(reach.node)).add(reach.node, 0)
+
+    steps = {key: _step(*key, reach, usage) for key, reach in reaches.items()}
+    sizes: Counter[frozenset[Step]] = Counter()
+    for keys, size_bytes in groups.items():
+        if all(steps[key] for key in keys):
+            sizes[frozenset(filter(None, map(steps.get, keys)))] += size_bytes
+    return Spare(sizes, cache_bytes, blocks.keys() - needed)
+
+
+def _sort_roots(roots: Roots, usage: Usage, pace: Pace) -> tuple[Queue, Queue, Queue]:
+    """The libraries' variables, the user's that are in use, and the user's that are not."""
+    fixed: Queue = deque()
+    used: Queue = deque()
+    exceptions = roots.exceptions()
+    unused: Queue = deque(begin(*each) for each in (*roots.history(), *exceptions))
+    # Leaving an `except` block deletes its variable.
+    handled = {id(value) for root, value in exceptions if root.kind == "handled"}
+    for frame in usage.frames:
+        if not is_a_shells(frame.f_globals):
+            for root, value in locals_of(frame, ""):
+                if not usage.is_the_users(frame):
+                    fixed.append(begin(root, value))
+                elif usage.uses_local(frame, root.name):
+                    used.append(begin(root, value))
+                elif id(value) not in handled:
+                    unused.append(begin(root, value))
+    for root, value, namespace in roots.globals():
+        pace.give_way()
+        if usage.uses_global(namespace, root.name.rpartition(".")[2]):
+            used.append(begin(root, value))
+        elif id(value) not in handled:
+            unused.append(begin(root, value))
+    return fixed, used, unused
+
+
+def _step(root: Root, action: str, reach: _Reach, usage: Usage) -> Step | None:
+    path = paths.expression(reach.node)
+    is_many = is_a(path.target, list, tuple, dict, deque)
+    if action == "copy":
+        text = "copy what goes into `{}`" if is_many else "replace `{}` with a copy"
+        return Step("copy", path.text, text.format(path.text)) if path.is_whole else None
+    if action == "detach":
+        # One tensor's graph is that of the step under way.
+        is_a_plain_list = path.text == root.name and type(path.target) is list
+        if not is_many or usage.may_backpropagate_from(root.name, is_a_plain_list):
+            return None
+        return Step("detach", path.text, f"detach what goes into `{path.text}`")
+    if root.kind in ("global", "local"):
+        function = f" in {root.where.partition(' at ')[0]}" if root.where else ""
+        return Step("delete", root.name, f"delete `{root.name}`{function}")
+    text = wording.remedy(root, path, reach.arrays) or ""
+    action = {"handled": "leave_except", "last": "recover"}.get(root.kind, "drop_history")
+    return Step(action, path.text if root.kind == "history" else None, text[:1].lower() + text[1:])
+
+
+def _is_in_a_cache(node: Node) -> bool:
+    """Hugging Face's classes, or the names that such a cache usually has."""
+    link = node
+    while (parent := link[1]) is not None:
+        kind = type(link[0])
+        if module_name(kind) == "transformers.cache_utils" or "KVCache" in type_name(kind):
+            return True
+        link = parent
+    return bool(_CACHE_NAME.search(link[0].name))
