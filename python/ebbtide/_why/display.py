@@ -94,7 +94,18 @@ def _rows(card: dict[str, Any]) -> Iterator[tuple[int, str, str, str, str]]:
         for library in card["libraries"]:
             yield library[f"{state}_bytes"], state, _escaped(library["library"]), "", ""
     for overhead in card["context"]:
-        yield overhead["context_bytes"], "context", "", _escaped(overhead["cause"]), ""
+        rest_bytes = overhead["context_bytes"]
+        for source in overhead["sources"]:
+            rest_bytes -= source["context_bytes"]
+            what = _markup(source["what"] + (f" for `{source['name']}`" if source["name"] else ""))
+            yield (
+                source["context_bytes"],
+                "context",
+                _escaped(source["library"]),
+                _place(source),
+                what,
+            )
+        yield max(rest_bytes, 0), "context", "", _escaped(overhead["cause"]), ""
     yield card["unexplained_bytes"] or 0, "unexplained", "", "", ""
 
 

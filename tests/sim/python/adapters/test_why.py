@@ -31,6 +31,12 @@ def test_the_result_is_data_and_text_and_a_table(python):
         page = account._repr_html_()
         assert "<td" in page and "data[&#x27;&lt;b&gt;" in page and "8.0 MiB" in page
         assert "\\x1b" not in page + str(account)
+
+        source = line | {"name": "solve", "what": "local memory", "context_bytes": 5 * MIB}
+        overhead = {"cause": "first launches", "context_bytes": 7 * MIB, "sources": [source]}
+        account["cards"][0]["context"] = [overhead]
+        page = account._repr_html_()
+        assert "local memory for <code>solve</code>" in page and "2.0 MiB" in page, page
     """
     assert python.under_run(program(text)).passed_quietly().stdout == "ok\n"
 
