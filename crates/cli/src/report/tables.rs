@@ -71,12 +71,25 @@ pub fn tables(card: &CardSummary, most: usize) -> Vec<Table> {
         Table::new("Growth", &["grown", "each", "over"], growth, most),
         Table::new("Failures", &["asked", "live", "times"], failures, most),
         live_set("At the peak", &card.peak, most),
+        roles(card),
         intervals,
         live_set("Live at the end", &card.end, most),
         Table::new("Churn", &["allocated", "blocks", "largest"], churn, most),
     ];
     tables.retain(|table| !table.rows.is_empty());
     tables
+}
+
+fn roles(card: &CardSummary) -> Table {
+    let roles = card.peak_roles.iter();
+    let rows = roles.map(|(role, &bytes)| vec![Bytes(bytes).to_string(), role.title().into()]);
+    Table {
+        title: "The peak by where it was allocated".into(),
+        columns: vec!["live", "role"],
+        figures: 1,
+        rows: rows.collect(),
+        rest: None,
+    }
 }
 
 fn live_set(title: &str, live_set: &LiveSet, most: usize) -> Table {

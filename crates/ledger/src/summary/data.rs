@@ -1,7 +1,10 @@
 //! A recording's summary. This is the JSON of `report`, so keys are only ever added.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
+use super::Role;
 use crate::account::Origin;
 use crate::{Count, Frame, Moves, Process};
 
@@ -49,6 +52,8 @@ pub struct CardSummary {
     pub total_bytes: u64,
     /// The first moment at which the most was live.
     pub peak: LiveSet,
+    /// The peak's bytes by role. It is empty unless PyTorch's modules or training allocated some.
+    pub peak_roles: BTreeMap<Role, u64>,
     /// The most that any sample found held.
     pub peak_held_bytes: Option<u64>,
     /// What moving pages had done by the last sample.

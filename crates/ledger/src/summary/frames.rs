@@ -1,6 +1,7 @@
 //! What the frames inside the user's line say. They are known by their paths alone, so that
 //! recordings of any age are read alike.
 
+use super::Role;
 use super::names::is_internal;
 use crate::Frame;
 use crate::recording::Stack;
@@ -9,8 +10,6 @@ use crate::recording::Stack;
 const FRAMEWORK_FOLDERS: [&str; 8] = [
     "/torch/", "/jax/", "/jaxlib/", "/cupy/", "/cupyx/", "/numba/", "/numba_cuda/", "/ebbtide/",
 ];
-/// Their blocks last as long as autograd or the optimiser wants.
-const TRAINING_FOLDERS: [&str; 2] = ["/torch/nn/modules/", "/torch/optim/"];
 
 /// What a frame that is not the user's line belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,16 +55,14 @@ impl Owner {
 pub struct Frames {
     frames: Vec<Frame>,
     owners: Vec<Owner>,
-    /// Whether each is part of a model's pass or of an optimiser's step.
-    trains: Vec<bool>,
+    roles: Vec<Option<Role>>,
 }
 
 impl Frames {
     pub fn new(frames: Vec<Frame>) -> Self {
-        let trains = |frame: &Frame| TRAINING_FOLDERS.iter().any(|it| frame.file.contains(it));
         Self {
             owners: frames.iter().map(Owner::of).collect(),
-            trains: frames.iter().map(trains).collect(),
+            roles: frames.iter().map(Role::under).collect(),
             frames,
         }
     }
@@ -91,6 +88,11 @@ impl Frames {
         (self.inside(stack)).filter_map(move |(number, owner)| (owner == wanted).then_some(number))
     }
 
+    pub fn role(&self, stack: &Stack) -> Role {
+        let innermost = stack.frames.iter().find_map(|&it| self.roles[it as usize]);
+        (innermost.filter(|_| stack.purpose.is_none())).unwrap_or(Role::Other)
+    }
+
     /// Whether the user's own line makes the array, and could fill an existing one instead.
     pub fn could_reuse_a_buffer(&self, stack: &Stack) -> bool {
         let is_users = (stack.own).is_some_and(|own| !is_installed(self.get(stack.frames[own])));
@@ -100,11 +102,11 @@ impl Frames {
             Owner::Framework | Owner::PassThrough => matches!(&*stack.library, "CuPy" | "Numba"),
             Owner::Layer | Owner::Package => false,
         };
-        // JAX's arrays cannot be written to.
+        // JAX's arrays cannot be written to, and in training autograd decides what lasts.
         is_users
             && !is_internal(&stack.library)
             && stack.library != "JAX"
             && self.inside(stack).all(is_direct)
-            && !stack.frames.iter().any(|&it| self.trains[it as usize])
+            && self.role(stack) == Role::Other
     }
 }

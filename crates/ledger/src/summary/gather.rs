@@ -1,6 +1,7 @@
 //! From the tallies to the summary.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use foldhash::{HashMap, HashSet};
 
@@ -9,7 +10,7 @@ use super::stack_growth::GrowingStacks;
 use super::tally::{Amount, CardTally, Sampled, Tally};
 use super::trend::{LEVELS, keeps_rising};
 use super::{
-    CardSummary, Churn, Drawing, Failures, LiveLine, LiveSet, Outside, PeakStack, Summary,
+    CardSummary, Churn, Drawing, Failures, LiveLine, LiveSet, Outside, PeakStack, Role, Summary,
 };
 use crate::account::Origin;
 
@@ -66,6 +67,7 @@ fn gather(tally: &Tally, number: usize, card: CardTally) -> CardSummary {
         spilled: card.spilled.into_points(),
         ..Drawing::default()
     };
+    let peak_roles = roles(tally, &stacks);
     let growing = lines.growing();
     draw_stacks(tally, stacks, &growing, &mut drawing);
 
@@ -81,6 +83,7 @@ fn gather(tally: &Tally, number: usize, card: CardTally) -> CardSummary {
         peak: lines.live_set(card.peak_ns, |it| {
             at_peak.get(&it).copied().unwrap_or_default()
         }),
+        peak_roles,
         peak_held_bytes: card.peak_held_bytes,
         moves: card.moves,
         growth: growing.into_iter().map(|it| it.growth).collect(),
@@ -171,6 +174,18 @@ impl Lines<'_> {
         });
         failures.collect()
     }
+}
+
+fn roles(tally: &Tally, stacks: &[(u32, u64)]) -> BTreeMap<Role, u64> {
+    let (first_pass, mut roles) = (tally.first_pass, BTreeMap::new());
+    for (site, bytes) in stacks {
+        let role = first_pass.frames.role(&first_pass.sites[site].stack);
+        *roles.entry(role).or_default() += bytes;
+    }
+    if roles.keys().all(|&it| it == Role::Other) {
+        roles.clear();
+    }
+    roles
 }
 
 fn draw_stacks(

@@ -15,6 +15,7 @@ mod gather;
 mod growth;
 mod marks;
 mod names;
+mod roles;
 mod stack_growth;
 mod tally;
 #[cfg(test)]
@@ -27,6 +28,7 @@ use std::io::{Read, Seek};
 pub use self::data::*;
 pub use self::findings::{Finding, Kind, findings};
 use self::first_pass::FirstPass;
+pub use self::roles::Role;
 use self::tally::Tally;
 use crate::recording::{Entry, Error, Reader};
 

@@ -1,7 +1,7 @@
 //! Loops that a library runs, in which all blocks have the same line of the user's.
 
 use super::{MIB, Program};
-use crate::summary::{Kind, Step};
+use crate::summary::{Kind, Role, Step};
 
 const LAYERS: usize = 4;
 /// The lines of a layer that allocate.
@@ -269,4 +269,33 @@ fn churn_needs_a_line_that_makes_the_array_itself() {
     assert!(!churns("CuPy", &[("cuml/cluster.py", "fit", 1)]));
     assert!(!churns("PyTorch", &[("torch/_tensor.py", "backward", 1)]));
     assert!(!churns("JAX", &[]) && !churns("cuFFT", &[]));
+}
+
+#[test]
+fn the_peak_is_divided_by_the_innermost_part_of_training() {
+    let mut program = Program::new();
+    program.allocate_under("PyTorch", &[], 1, 1);
+    assert!(program.summary().cards[0].peak_roles.is_empty());
+    let step = ("torch/optim/adam.py", "Adam.step", 1);
+    let closure = ("lightning/loops.py", "Closure.closure", 2);
+    let forward = ("torch/nn/modules/module.py", "Module._call_impl", 3);
+    let backward = ("torch/_tensor.py", "Tensor.backward", 4);
+    let moved = ("torch/nn/modules/module.py", "Module._apply", 5);
+    for (inner, bytes) in [
+        (&[moved][..], 2),
+        (&[forward, closure, step], 4),
+        (&[backward, closure, step], 8),
+        (&[step], 16),
+        (&[closure, step], 32),
+    ] {
+        program.allocate_under("PyTorch", inner, 1, bytes);
+    }
+    let expected = [
+        (Role::Parameters, 2),
+        (Role::Activations, 4),
+        (Role::Gradients, 8),
+        (Role::OptimizerState, 16),
+        (Role::Other, 33),
+    ];
+    assert_eq!(program.summary().cards[0].peak_roles, expected.into());
 }
