@@ -32,11 +32,12 @@ pub fn shortened(text: &str) -> String {
 /// Those that have rows, with `most` rows at most.
 pub fn tables(card: &CardSummary, most: usize) -> Vec<Table> {
     let growth = card.growth.iter().map(|it| {
-        let steps = Count(it.steps, if it.mark.is_some() { "step" } else { "call" });
-        row(
-            &[&Bytes(it.grown_bytes), &Bytes(it.step_bytes), &steps],
-            &it.origin,
-        )
+        let (grown, step) = (Bytes(it.grown_bytes), Bytes(it.step_bytes));
+        let mut row = row(&[&grown, &step, &it.count()], &it.origin);
+        if let (Some(line), Some(inner)) = (row.last_mut(), &it.inner) {
+            *line += &shortened(&format!(" > {inner} in {}", inner.function));
+        }
+        row
     });
     let intervals = card.between_marks.iter().flat_map(|interval| {
         let (at, from, to) = (
@@ -70,12 +71,25 @@ pub fn tables(card: &CardSummary, most: usize) -> Vec<Table> {
         Table::new("Growth", &["grown", "each", "over"], growth, most),
         Table::new("Failures", &["asked", "live", "times"], failures, most),
         live_set("At the peak", &card.peak, most),
+        roles(card),
         intervals,
         live_set("Live at the end", &card.end, most),
         Table::new("Churn", &["allocated", "blocks", "largest"], churn, most),
     ];
     tables.retain(|table| !table.rows.is_empty());
     tables
+}
+
+fn roles(card: &CardSummary) -> Table {
+    let roles = card.peak_roles.iter();
+    let rows = roles.map(|(role, &bytes)| vec![Bytes(bytes).to_string(), role.title().into()]);
+    Table {
+        title: "The peak by where it was allocated".into(),
+        columns: vec!["live", "role"],
+        figures: 1,
+        rows: rows.collect(),
+        rest: None,
+    }
 }
 
 fn live_set(title: &str, live_set: &LiveSet, most: usize) -> Table {

@@ -5,14 +5,18 @@
 //! only at points that the first pass chose. So memory use depends on the number of sites and live
 //! blocks, and not of events. A *level* is a line's live bytes at one such point.
 
+mod ages;
 mod calls;
 mod data;
 mod findings;
 mod first_pass;
+mod frames;
 mod gather;
 mod growth;
 mod marks;
 mod names;
+mod roles;
+mod stack_growth;
 mod tally;
 #[cfg(test)]
 mod tests;
@@ -24,6 +28,7 @@ use std::io::{Read, Seek};
 pub use self::data::*;
 pub use self::findings::{Finding, Kind, findings};
 use self::first_pass::FirstPass;
+pub use self::roles::Role;
 use self::tally::Tally;
 use crate::recording::{Entry, Error, Reader};
 

@@ -31,6 +31,12 @@ def test_the_result_is_data_and_text_and_a_table(python):
         page = account._repr_html_()
         assert "<td" in page and "data[&#x27;&lt;b&gt;" in page and "8.0 MiB" in page
         assert "\\x1b" not in page + str(account)
+
+        source = line | {"name": "solve", "what": "local memory", "context_bytes": 5 * MIB}
+        overhead = {"cause": "first launches", "context_bytes": 7 * MIB, "sources": [source]}
+        account["cards"][0]["context"] = [overhead]
+        page = account._repr_html_()
+        assert "local memory for <code>solve</code>" in page and "2.0 MiB" in page, page
     """
     assert python.under_run(program(text)).passed_quietly().stdout == "ok\n"
 
@@ -155,7 +161,7 @@ def test_a_notebook(python, tmp_path, start, first_cell):
         number = show("import cupy, ebbtide; data = cupy.ndarray(8 << 20); data")["number"]
         assert f"global `data` and output history `Out[{{number}}]`" in why()
         table = show("del data; ebbtide.why()")
-        assert f">output history <code>Out[{{number}}]</code><" in table["data"]["text/html"]
+        assert f">output history <code>Out[{{number}}]</code> <i>(" in table["data"]["text/html"]
         assert table["stdout"] == ""
         remedy = kernel.run("from accounts import holders", "holders()[0]['remedy']")
         assert remedy == f"Run `%xdel _{{number}}`"
@@ -168,9 +174,12 @@ def test_a_notebook(python, tmp_path, start, first_cell):
         assert failed["stderr"].count("ebbtide: out of memory on GPU 0") == 1
         assert "]:2  kept by local `batch` in step() at In[" in failed["stderr"]
         assert "OutOfMemoryError saved in `sys.last_value`, through `batch`" in why()
-        assert "`1/0` and then `gc.collect()`" in show("step()")["stderr"]
-        assert show("1/0")["stderr"] == ""
-        show("import gc; gc.collect()")
+        assert "`ebbtide.recover()` frees them" in failed["stderr"]
+        assert "Run `ebbtide.recover()` first" in show("step()")["stderr"]
+        assert show("step()")["error"] and show("ebbtide.recover()")["stderr"] == ""
+        assert "kept by" not in why()
+        show("step()")
+        assert show("ebbtide.recover()")["data"]["text/plain"].startswith("Freed 600.0 MiB")
         assert "kept by" not in why()
     """
     env = {"PYTHONPATH": f"{STANDINS}:{TESTS}", "IPYTHONDIR": tmp_path / "ipython"}
