@@ -209,27 +209,27 @@ impl Reclaimer {
         frameworks: &dyn Frameworks,
         request: &mut dyn Refused,
     ) -> bool {
-        let no_wait = || Deadline::after(Duration::ZERO);
-        let may_wait = matches!(stage, Stage::BusyGpu) && request.waits_for_a_busy_gpu();
-        let mut use_own_memory = |it: &mut Deadline| self.use_own_memory(card, bytes, request, it);
+        let use_own_memory = |request: &mut dyn Refused, deadline: &mut Deadline| {
+            self.use_own_memory(card, bytes, request, deadline)
+        };
         match stage {
-            Stage::FreePages => use_own_memory(&mut no_wait()),
-            Stage::PendingFrees => self.waiting_for_the_gpu(use_own_memory),
+            Stage::FreePages => use_own_memory(request, &mut Deadline::after(Duration::ZERO)),
+            Stage::PendingFrees => self.waiting_for_the_gpu(|it| use_own_memory(request, it)),
             Stage::Frameworks(demand) => {
                 let give_back = || frameworks.give_back(demand);
                 self.could_fit_after(demand, card, bytes)
                     && self.spill.run_timed(demand, give_back)
-                    && self.waiting_for_the_gpu(use_own_memory)
+                    && self.waiting_for_the_gpu(|it| use_own_memory(request, it))
             }
             Stage::Compaction => self.move_pages(card, bytes, Means::Compaction, request),
             Stage::Neighbours => self.neighbours.ask(card, bytes, || {
                 // Our own free memory may be needed on top of theirs.
-                self.waiting_for_the_gpu(|it| self.use_own_memory(card, bytes, request, it))
+                self.waiting_for_the_gpu(|it| use_own_memory(request, it))
                     || (bytes > 0 && self.move_pages(card, bytes, Means::Compaction, request))
             }),
             Stage::Spill => self.spill_for(card, bytes, request),
-            Stage::BusyGpu if may_wait => {
-                self.until_the_gpu_catches_up(card, use_own_memory)
+            Stage::BusyGpu if request.waits_for_a_busy_gpu() => {
+                self.until_the_gpu_catches_up(card, |it| use_own_memory(request, it))
                     || self.move_pages(card, bytes, Means::Compaction, request)
             }
             Stage::GraphMemory
