@@ -5,6 +5,7 @@ mod host;
 mod image;
 mod maps;
 pub mod process;
+pub mod rdma;
 mod spin;
 pub mod stdio;
 

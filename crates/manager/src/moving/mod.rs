@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
-use ebbtide_os::process;
+use ebbtide_os::process::{self, say};
+use ebbtide_os::rdma;
 use ebbtide_pool::{Epoch, Span};
 
 use self::backoff::Backoff;
@@ -168,6 +169,13 @@ impl Mover {
         moves: &mut Option<impl FnOnce(&mut Remapper<'_>)>,
     ) -> Option<Moved> {
         let (gate, _relaxed) = (self.gate()?, self.contexts.driver().relax().ok()?);
+        if rdma::may_register_gpu_memory() {
+            gate.stop_moves();
+            say(
+                "this process uses RDMA, which can register GPU memory unseen, so its live pages will not move",
+            );
+            return None;
+        }
         // First with the gate open and no lock held, since the work may be waiting for another thread.
         self.wait_for_gpu(card, deadline)?;
         prepare_to_wait();
