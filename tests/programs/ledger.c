@@ -54,6 +54,7 @@ static void runs_out(void) {
     wait(NULL);
   }
   alloc(share(25), NULL);
+  if (given("gives_up")) exit(3);
 }
 
 static void steps(void) {

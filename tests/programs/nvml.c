@@ -5,12 +5,13 @@
  * `both` (each as both kinds), `no_card` or `no_driver`.
  * NVML_PIDS, such as `7:9001,8:9002`, lists some processes under other ids, as a host knows those of
  * a container. NVML_RESERVED_MIB is what the driver keeps of each card for itself.
- * NVML_DRIVER is the driver's version. */
+ * NVML_DRIVER is the driver's version. It hangs while the file NVML_HANGS_WHILE exists. */
 #include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 int ebbtide_sim_usage(int card, uint64_t *process, uint64_t *used, uint64_t *total);
 int ebbtide_sim_process(int card, size_t nth, unsigned *pid, uint64_t *bytes);
@@ -63,6 +64,7 @@ int nvmlDeviceGetCount_v2(unsigned *count) {
 }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, uintptr_t *device) {
+  while (!access(getenv("NVML_HANGS_WHILE") ?: "", F_OK)) usleep(10000);
   *device = index + 1;
   return SUCCESS;
 }

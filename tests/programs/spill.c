@@ -75,6 +75,14 @@ static void the_old_block_goes(void) {
   expect_stamp(new, BLOCK, 2, NULL);
 }
 
+/* A real driver refuses the last of what it reports as free, and the whole block cannot spill. */
+static void as_large_as_the_card(void) {
+  start();
+  CUdeviceptr small = stamped(ORDERED, 32 * MiB, 1), large = stamped(ORDERED, card_bytes, 2);
+  expect_stamp(small, 32 * MiB, 1, NULL);
+  expect_stamp(large, card_bytes, 2, NULL);
+}
+
 /* The driver serves the request, and pooled blocks make room for it. */
 static void forwarded(void) {
   CUdeviceptr block;
@@ -107,6 +115,69 @@ static void in_a_capture(void) {
   expect_stamp(block, BLOCK, 2, stream);
 }
 
+#define COPIED (48 * MiB)
+#define CROWD (card_bytes - COPIED / 2)
+
+static CUDA_MEMCPY3D linear_copy(CUdeviceptr to, CUdeviceptr from) {
+  return (CUDA_MEMCPY3D){.srcMemoryType = CU_MEMORYTYPE_DEVICE, .srcDevice = from,
+                         .dstMemoryType = CU_MEMORYTYPE_DEVICE, .dstDevice = to,
+                         .WidthInBytes = COPIED, .Height = 1, .Depth = 1};
+}
+
+/* A block of which some lies on the host, as do all before it. */
+static CUdeviceptr pushed_out(unsigned seed) {
+  CUdeviceptr block = stamped(ORDERED, COPIED, seed), other = stamped(ORDERED, CROWD, 9);
+  give_back(ORDERED, other, NULL);
+  CHECK(cuCtxSynchronize());
+  EXPECT_THAT(stats().spilled_bytes, >, 0);
+  return block;
+}
+
+/* XLA does this at each step. */
+static void a_copy_node_is_updated(void) {
+  CUgraph graph;
+  CUgraphNode node;
+  CUgraphExec executable;
+  CUcontext context;
+  start();
+  CHECK(cuCtxGetCurrent(&context));
+  CUdeviceptr first = pushed_out(2), target = stamped(ORDERED, COPIED, 1);
+  CUDA_MEMCPY3D copy = linear_copy(target, first);
+  CHECK(cuGraphCreate(&graph, 0));
+  CHECK(cuGraphAddMemcpyNode(&node, graph, NULL, 0, &copy, context));
+  CHECK(cuGraphInstantiateWithFlags(&executable, graph, 0));
+  for (unsigned seed = 3; seed < 6; seed++) {
+    copy = linear_copy(target, seed == 3 ? stamped(ORDERED, COPIED, seed) : pushed_out(seed));
+    /* Now and then the ends must displace something. */
+    CUdeviceptr crowd = seed == 5 ? stamped(ORDERED, CROWD, 9) : 0;
+    CHECK(cuGraphExecMemcpyNodeSetParams(executable, node, &copy, context));
+    CHECK(cuGraphLaunch(executable, NULL));
+    expect_stamp(target, COPIED, seed, NULL);
+    if (crowd) expect_stamp(crowd, CROWD, 9, NULL);
+  }
+}
+
+static CUgraph captured_copy(CUdeviceptr to, CUdeviceptr from, CUstream stream) {
+  CUgraph graph;
+  CHECK(cuCtxSynchronize());
+  CHECK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+  CHECK(cuMemcpyDtoDAsync(to, from, COPIED, stream));
+  CHECK(cuStreamEndCapture(stream, &graph));
+  return graph;
+}
+
+static void a_captured_copy_is_updated(void) {
+  CUgraphExec executable;
+  CUgraphExecUpdateResultInfo outcome;
+  start();
+  CUstream stream = new_stream();
+  CUdeviceptr target = stamped(ORDERED, COPIED, 1), first = stamped(ORDERED, COPIED, 2);
+  CHECK(cuGraphInstantiateWithFlags(&executable, captured_copy(target, first, stream), 0));
+  CHECK(cuGraphExecUpdate(executable, captured_copy(target, pushed_out(3), stream), &outcome));
+  CHECK(cuGraphLaunch(executable, stream));
+  expect_stamp(target, COPIED, 3, stream);
+}
+
 static void freed_memory_is_used_first(void) {
   start();
   use_and_free(share(90), new_stream());
@@ -124,4 +195,6 @@ static void refused(void) {
 }
 
 MAIN(SCENARIO(data_and_statistics), SCENARIO(cap), SCENARIO(the_old_block_goes), SCENARIO(forwarded),
-     SCENARIO(freed_memory_is_used_first), SCENARIO(in_a_capture), SCENARIO(refused))
+     SCENARIO(freed_memory_is_used_first), SCENARIO(in_a_capture), SCENARIO(refused),
+     SCENARIO(a_copy_node_is_updated), SCENARIO(a_captured_copy_is_updated),
+     SCENARIO(as_large_as_the_card))

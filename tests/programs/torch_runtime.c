@@ -63,7 +63,9 @@ const char *cudaGetErrorString(int error) {
   return text;
 }
 
-const char *cudaGetErrorName(int error) { return cudaGetErrorString(error); }
+const char *cudaGetErrorName(int error) {
+  return error == CUDA_ERROR_OUT_OF_MEMORY ? "cudaErrorMemoryAllocation" : cudaGetErrorString(error);
+}
 
 int cudaGetDeviceProperties(void *out, int card) {
   /* The fields that the runtimes of CUDA 12 and 13 have at the same offsets. */

@@ -3,6 +3,8 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
+use crate::driver::output;
+use crate::sys::CUDA_MEMCPY3D;
 use crate::{Driver, Stream, sys};
 
 /// The two kinds of handle that a launch takes.
@@ -53,6 +55,42 @@ impl Driver {
             None => self.table.cuKernelGetParamInfo,
         };
         (0..).map_while(move |index| ask(call, index))
+    }
+
+    /// The nodes of a graph.
+    ///
+    /// # Safety
+    /// `graph` must be alive, and in no other thread's use.
+    pub unsafe fn nodes(&self, graph: *mut c_void) -> Vec<*mut c_void> {
+        // SAFETY: the caller's promise. The outputs are locals, and `nodes` has room for `count`.
+        unsafe {
+            let mut count = output(|it| self.cuGraphGetNodes(graph, null_mut(), it)).unwrap_or(0);
+            let mut nodes = vec![null_mut(); count];
+            if count > 0 && (self.cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count)).is_err() {
+                nodes.clear();
+            }
+            nodes
+        }
+    }
+
+    /// Those that copy, each with its parameters.
+    ///
+    /// # Safety
+    /// As for [`Self::nodes`].
+    pub unsafe fn copy_nodes(&self, graph: *mut c_void) -> Vec<(*mut c_void, CUDA_MEMCPY3D)> {
+        // SAFETY: the caller's promise, and the outputs are locals.
+        unsafe {
+            let with_copy = |node| {
+                let kind = output(|it| self.cuGraphNodeGetType(node, it)).ok();
+                kind.filter(|&it| it == sys::CU_GRAPH_NODE_TYPE_MEMCPY)?;
+                let copy = output(|it| self.cuGraphMemcpyNodeGetParams(node, it));
+                Some((node, copy.ok()?))
+            };
+            self.nodes(graph)
+                .into_iter()
+                .filter_map(with_copy)
+                .collect()
+        }
     }
 
     /// The graph that `stream` is being captured into. Asking does the capture no harm.

@@ -142,6 +142,11 @@ impl Page {
         self.bytes
     }
 
+    /// A number that no other page has while this one lives.
+    pub fn id(&self) -> u64 {
+        self.handle
+    }
+
     /// Drops the page, or hands it back if the driver refuses, so that it can be tried again.
     pub fn release(self) -> Result<(), Self> {
         // SAFETY: we own the handle, and forget it on success.
@@ -216,6 +221,11 @@ impl Reservation {
             bytes,
             claims: Some(Mutex::default()),
         }
+    }
+
+    /// Whether it was made by [`Self::on_demand`].
+    pub fn is_on_demand(&self) -> bool {
+        self.claims.is_some()
     }
 
     fn claims(&self) -> Option<MutexGuard<'_, Claims>> {

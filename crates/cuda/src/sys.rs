@@ -302,6 +302,10 @@ table! {
     cuStreamIsCapturing(stream: CUstream, status: *mut c_int);
     cuStreamGetCaptureInfo_v2(stream: CUstream, status: *mut c_int, id: *mut u64,
         graph: *mut *mut c_void, nodes: *mut c_void, count: *mut usize);
+    cuGraphGetNodes(graph: *mut c_void, nodes: *mut *mut c_void, count: *mut usize);
+    cuGraphNodeGetType(node: *mut c_void, kind: *mut c_int);
+    cuGraphMemcpyNodeGetParams(node: *mut c_void, copy: *mut CUDA_MEMCPY3D);
+    cuGraphMemcpyNodeSetParams(node: *mut c_void, copy: *const CUDA_MEMCPY3D);
     cuFuncGetAttribute(value: *mut c_int, attribute: c_int, function: *mut c_void);
     cuKernelGetAttribute(value: *mut c_int, attribute: c_int, kernel: *mut c_void, device: CUdevice);
     cuFuncGetParamInfo(function: *mut c_void, index: usize, offset: *mut usize, bytes: *mut usize);

@@ -1,5 +1,6 @@
 //! The entry point: it owns the parts, and leads each request through them.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::Duration;
@@ -42,7 +43,7 @@ impl Engine {
         Self {
             idle: IdleThread::new(contexts.clone(), cards.clone(), helpers, &options),
             imports: Imports::new(contexts.clone(), cards.clone()),
-            graphs: Graphs::new(cards.clone()),
+            graphs: Graphs::new(contexts.clone(), cards.clone(), &options),
             contexts,
             cards,
             reclaimer,
@@ -109,6 +110,17 @@ impl Engine {
         // Room that one thread has made for its request is not for pages to come back to.
         let may_move = !self.reclaimer.neighbours().is_short();
         self.reclaimer.mover().name(words, may_move);
+    }
+
+    /// Whether any of these addresses are pooled, and on the host.
+    pub fn is_on_host(&self, ranges: &[Range<u64>]) -> bool {
+        self.reclaimer.mover().is_on_host(ranges)
+    }
+
+    /// Runs `call` while none of them are, if they can be brought back, and tells it which. The caller must
+    /// hold no pass of the launch gate, and no lock of ours.
+    pub fn with_on_card<T>(&self, ranges: &[Range<u64>], call: impl FnOnce(bool) -> T) -> T {
+        self.reclaimer.mover().with_on_card(ranges, call)
     }
 
     /// Allocates a pooled block. If memory is short, it reclaims some, from `frameworks` too.

@@ -55,7 +55,7 @@ pub use ebbtide_pool::{GRANULE, NO_SITE, Pool, Usage};
 pub use engine::Engine;
 pub use error::{Error, Shortage};
 pub use exports::Exports;
-pub use graphs::Graphs;
+pub use graphs::{Graphs, TABLE_BYTES};
 pub use imports::{Imported, Imports};
 pub use launch_gate::{Closed, LaunchGate, Pass};
 pub use lifecycle::Lifecycle;

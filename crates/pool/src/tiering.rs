@@ -6,7 +6,7 @@
 //! in a loop over more than fits, that costs less than moving it back and forth.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::free::Owner;
 use crate::recency::Recency;
@@ -333,6 +333,13 @@ impl Pool {
         let pages = self.space.pages_under(span);
         let on_host = pages.filter(|page| page.location == Location::Host);
         on_host.map(|page| page.span.overlap_bytes(span)).sum()
+    }
+
+    /// The host pages under any of `spans`, in order.
+    pub fn host_pages_under(&self, spans: &[Span]) -> Vec<Span> {
+        let pages = spans.iter().flat_map(|&span| self.space.pages_under(span));
+        let on_host = pages.filter(|page| page.location == Location::Host);
+        Vec::from_iter(BTreeSet::from_iter(on_host.map(|page| page.span)))
     }
 
     /// The live bytes on host pages, as asked for. It visits every page.

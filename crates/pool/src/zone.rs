@@ -26,8 +26,9 @@ pub struct Span {
 }
 
 impl Span {
+    /// `bytes` from `offset` on.
     #[inline]
-    pub(crate) fn new(offset: u64, bytes: u64) -> Self {
+    pub fn new(offset: u64, bytes: u64) -> Self {
         Self { offset, bytes }
     }
 
@@ -48,7 +49,8 @@ impl Span {
         Self::between(self.offset.max(other.offset), self.end().min(other.end()))
     }
 
-    pub(crate) fn overlap_bytes(self, other: Self) -> u64 {
+    /// How much it has in common with `other`.
+    pub fn overlap_bytes(self, other: Self) -> u64 {
         (self.end().min(other.end())).saturating_sub(self.offset.max(other.offset))
     }
 

@@ -45,7 +45,11 @@ def test_graphs_survive_idle_time_during_capture_and_between_replays(figures):
 
 
 @plays(
-    *(GRAPHS["auto"].case("graphs.replay_after_dropping_the_input", it) for it in ("cupy", "torch"))
+    *(
+        GRAPHS["auto"].case(f"graphs.replay_after_dropping_{what}", it, needs=["cupy", it])
+        for what in ("the_input", "what_a_table_points_to")
+        for it in ("cupy", "torch")
+    )
 )
 def test_a_graph_still_reads_an_input_that_was_dropped_after_its_capture(figures):
     assert figures == {"right": True}

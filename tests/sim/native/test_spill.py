@@ -35,6 +35,10 @@ def test_no_more_than_the_size_given_spills(play):
     assert len(notices(play("cap", keep=FOR_EVER))) == 1
 
 
+def test_a_block_may_be_as_large_as_what_the_card_has_free(play):
+    play("as_large_as_the_card")
+
+
 def test_the_new_block_gets_the_card_and_the_old_one_the_host(play):
     play("the_old_block_goes")
 
@@ -46,6 +50,11 @@ def test_pooled_blocks_make_room_for_what_the_driver_serves(play, kind):
 
 def test_a_graphs_pool_gets_host_pages_during_its_capture(play):
     play("in_a_capture")
+
+
+@pytest.mark.parametrize("scenario", ["a_copy_node_is_updated", "a_captured_copy_is_updated"])
+def test_a_graphs_copy_can_be_pointed_at_blocks_on_the_host(play, scenario):
+    play(scenario)
 
 
 def test_nothing_spills_while_freed_memory_would_do(play):

@@ -55,6 +55,7 @@ codes! {
     STREAM_CAPTURE_IMPLICIT = 906, c"the legacy stream would depend on a capturing stream";
     CAPTURED_EVENT = 907, c"the event was last recorded in a capturing stream";
     STREAM_CAPTURE_WRONG_THREAD = 908, c"the capture began in another thread";
+    GRAPH_EXEC_UPDATE_FAILURE = 910, c"the graph differs in a way that no update allows";
     UNKNOWN = 999, c"unknown error";
 }
 

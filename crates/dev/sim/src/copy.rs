@@ -14,7 +14,7 @@ const STEP_BYTES: u64 = 1 << 20;
 
 /// One end of a transfer.
 #[derive(Clone, Copy)]
-enum End {
+pub enum End {
     /// Reached with the rights of the stream's context.
     Device(u64),
     /// Reached by the card that holds it, as in a staged copy between peers.
@@ -23,7 +23,7 @@ enum End {
 }
 
 #[derive(Clone)]
-enum Source {
+pub enum Source {
     At(End),
     /// Pageable memory, as it was when the copy was queued.
     Staged(Arc<Vec<u8>>),
@@ -33,9 +33,11 @@ enum Source {
 
 #[derive(Clone)]
 pub struct Transfer {
-    target: End,
-    source: Source,
-    bytes: u64,
+    pub target: End,
+    pub source: Source,
+    pub bytes: u64,
+    /// See [`Work::on_host`].
+    pub on_host: Option<[bool; 2]>,
 }
 
 impl End {
@@ -153,6 +155,7 @@ impl Call {
         }
         let captured = self.capture_for_work(stream)?.is_some();
         let waits = !captured && (synchronous && with_host || self.is_pageable(target));
+        let on_host = captured.then(|| [target, source].map(|end| self.is_on_host(end, bytes)));
         let source = match source {
             End::Host(address) if !captured && !waits && self.is_pageable(source) => {
                 let mut staged = Vec::new();
@@ -171,6 +174,7 @@ impl Call {
                 target,
                 source,
                 bytes,
+                on_host,
             }),
         )?;
         if waits {
@@ -195,6 +199,7 @@ impl Call {
             target: End::Device(address),
             source: Source::Pattern(std::array::from_fn(|at| element[at % element.len()])),
             bytes,
+            on_host: None,
         };
         self.submit(stream, Work::Transfer(transfer))
     }
@@ -202,22 +207,23 @@ impl Call {
 
 /// One end of a `CUDA_MEMCPY3D` or `CUDA_MEMCPY3D_PEER`.
 #[repr(C)]
-struct Pitched {
-    origin: [u64; 3],
+#[derive(Default)]
+pub struct Pitched {
+    pub origin: [u64; 3],
     _level: u64,
-    kind: c_int,
-    _host: u64,
-    address: u64,
+    pub kind: c_int,
+    pub host: u64,
+    pub address: u64,
     _array_and_context: [u64; 2],
     pitch: u64,
     height: u64,
 }
 
 #[repr(C)]
-struct Copy3D {
-    source: Pitched,
-    target: Pitched,
-    extent: [u64; 3],
+pub struct Copy3D {
+    pub source: Pitched,
+    pub target: Pitched,
+    pub extent: [u64; 3],
 }
 
 /// One end of a `CUDA_MEMCPY2D`.

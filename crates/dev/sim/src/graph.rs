@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::sync::Arc;
 
 use crate::abi::{Out, calls};
-use crate::code::{INVALID_VALUE, NOT_SUPPORTED, Result, require};
+use crate::code::{GRAPH_EXEC_UPDATE_FAILURE, INVALID_VALUE, Result, require};
 use crate::kernel::Node;
 use crate::memory::Owner;
 use crate::state::{Handle, State};
@@ -16,7 +16,26 @@ pub struct Graph {
     executable: bool,
 }
 
+/// A node's handle is its graph's plus its position, above the bits that handles use.
+fn node_handle(graph: Handle, position: usize) -> Handle {
+    graph | (position + 1) << u32::BITS
+}
+
 impl State {
+    pub fn add_node(&mut self, graph: Handle, work: Work) -> Result<Handle> {
+        let position = self.graph(graph, false)?.nodes.len();
+        self.graphs.entry(graph).or_default().nodes.push(work);
+        Ok(node_handle(graph, position))
+    }
+
+    /// A node in its own graph, or its counterpart in an executable one.
+    pub fn node(&mut self, executable: Option<Handle>, node: Handle) -> Result<&mut Work> {
+        let graph = executable.unwrap_or(node & u32::MAX as Handle);
+        self.graph(graph, executable.is_some())?;
+        let nodes = &mut self.graphs.entry(graph).or_default().nodes;
+        (nodes.get_mut((node >> u32::BITS).wrapping_sub(1))).ok_or(INVALID_VALUE)
+    }
+
     pub fn graph(&self, handle: Handle, executable: bool) -> Result<&Graph> {
         let graph = self.graphs.get(&handle);
         graph
@@ -81,9 +100,22 @@ calls! {
         require(flags == 0, INVALID_VALUE)?;
         graph.fill(|| Ok(call.add_graph(Graph::default())))
     }
-    [cuGraphGetNodes since 10000] (graph: Handle, nodes: *mut c_void, count: Out<usize>) |call| {
-        require(nodes.is_null(), NOT_SUPPORTED)?;
-        count.set(call.graph(graph, false)?.nodes.len())
+    [cuGraphGetNodes since 10000] (graph: Handle, nodes: *mut Handle, count: Option<&mut usize>) |call| {
+        let (count, all) = (count.ok_or(INVALID_VALUE)?, call.graph(graph, false)?.nodes.len());
+        *count = if nodes.is_null() { all } else { all.min(*count) };
+        for position in (0..*count).filter(|_| !nodes.is_null()) {
+            // SAFETY: the caller passed room for that many.
+            unsafe { nodes.add(position).write(node_handle(graph, position)) };
+        }
+        Ok(())
+    }
+    // `CUgraphNodeType`: whatever is no kernel or copy passes for an empty node.
+    [cuGraphNodeGetType since 10000] (node: Handle, kind: Out<c_int>) |call| {
+        kind.set(match call.node(None, node)? {
+            Work::Launch(_) => 0,
+            work if work.on_host().is_some() => 1,
+            _ => 5,
+        })
     }
     [cuGraphInstantiate_v2 since 11000]
     (executable: Out<Handle>, graph: Handle, _node: *mut c_void, _log: *mut u8, _bytes: usize)
@@ -112,24 +144,24 @@ calls! {
         call.graphs.entry(graph).or_default().nodes.extend(nodes);
         Ok(())
     }
-    // Such a node's handle is its graph's plus its position, above the bits that handles use.
     [cuGraphAddKernelNode_v2 since 12000]
     (node: Out<Handle>, graph: Handle, _after: *const c_void, _count: usize, work: Option<&Node>) |call| {
-        let (work, position) = (call.kernel_node(work)?, call.graph(graph, false)?.nodes.len());
-        node.set(graph | (position + 1) << u32::BITS)?;
-        call.graphs.entry(graph).or_default().nodes.push(work);
+        let work = call.kernel_node(work)?;
+        node.fill(|| call.add_node(graph, work))
+    }
+    [cuGraphKernelNodeSetParams_v2 since 12000] (node: Handle, work: Option<&Node>) |call| {
+        *call.node(None, node)? = call.kernel_node(work)?;
         Ok(())
     }
     [cuGraphExecKernelNodeSetParams_v2 since 12000]
     (executable: Handle, node: Handle, work: Option<&Node>) |call| {
-        let (work, position) = (call.kernel_node(work)?, (node >> u32::BITS).wrapping_sub(1));
-        require(position < call.graph(executable, true)?.nodes.len(), INVALID_VALUE)?;
-        call.graphs.entry(executable).or_default().nodes[position] = work;
+        *call.node(Some(executable), node)? = call.kernel_node(work)?;
         Ok(())
     }
     [cuGraphExecUpdate_v2 since 12000] (executable: Handle, graph: Handle, outcome: Out<[u64; 3]>) |call| {
         let nodes = call.graph(graph, false)?.nodes.clone();
-        call.graph(executable, true)?;
+        let mut pairs = nodes.iter().zip(&call.graph(executable, true)?.nodes);
+        require(pairs.all(|(new, old)| new.on_host() == old.on_host()), GRAPH_EXEC_UPDATE_FAILURE)?;
         call.graphs.entry(executable).or_default().nodes = nodes;
         outcome.set([0; 3])
     }

@@ -1,4 +1,4 @@
-//! A simulated `libcuda.so.1` on host memory. `docs/simulated-card.md` says what it imitates.
+//! A simulated `libcuda.so.1` on host memory. This crate's README.md says what it imitates.
 //!
 //! Each module holds one part of the driver's state, and ends with the entry points that act on
 //! it. All of that state is behind one lock, which is never held while waiting for device work or
@@ -12,6 +12,7 @@ mod checkpoint;
 mod code;
 mod context;
 mod copy;
+mod copy_node;
 mod device;
 mod driver_files;
 mod event;

@@ -6,8 +6,8 @@ use std::ptr;
 use crate::abi::{Entry, Out, Text, base_name, calls, is_per_thread};
 use crate::code::{INVALID_VALUE, NOT_FOUND, Result, require};
 use crate::{
-    capture, checkpoint, code, context, copy, device, event, graph, host, ipc, kernel, memory,
-    page, pointer, pool, settings, state, stream, thread, unsupported,
+    capture, checkpoint, code, context, copy, copy_node, device, event, graph, host, ipc, kernel,
+    memory, page, pointer, pool, settings, state, stream, thread, unsupported,
 };
 
 const PER_THREAD_DEFAULT_STREAM: u64 = 2;
@@ -28,6 +28,7 @@ const MODULES: &[&[Entry]] = &[
     code::ENTRIES,
     context::ENTRIES,
     copy::ENTRIES,
+    copy_node::ENTRIES,
     device::ENTRIES,
     event::ENTRIES,
     graph::ENTRIES,

@@ -6,6 +6,7 @@ mod fence_lock;
 mod key;
 
 use std::collections::BTreeSet;
+use std::ffi::CStr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -294,6 +295,11 @@ impl Contexts {
         self.guard(Purpose::Fence)
     }
 
+    /// The right to use a context in ways that leave captures alone, unless one is under way already.
+    pub(crate) fn use_guard(&self) -> Option<Guard<'_>> {
+        self.guard(Purpose::Context)
+    }
+
     fn guard(&self, purpose: Purpose) -> Option<Guard<'_>> {
         process::is_running().then(|| self.fence_lock.enter(purpose))?
     }
@@ -316,7 +322,7 @@ impl Contexts {
     /// Runs `action` with a context of the card current, if the process has one that is safe to enter.
     pub fn on_card<T>(&self, device: &Device, action: impl FnOnce() -> T) -> T {
         let needed = process::is_running() && !device.is_current();
-        let guard = needed.then(|| self.guard(Purpose::Context)).flatten();
+        let guard = needed.then(|| self.use_guard()).flatten();
         let context = guard.as_ref().and_then(|_| self.any_on(device.index()));
         let _entered = context.map(|context| self.driver.enter(context));
         action()
@@ -331,10 +337,7 @@ impl Contexts {
                 return false;
             }
         }
-        // Polled, since a first wait on a channel takes the loader's lock.
-        let outcome = Arc::new(OnceLock::new());
-        let (this, done) = (self.clone(), outcome.clone());
-        let synchronize = move || {
+        let synchronize = |this: &Self| {
             let guards = (this.guard(Purpose::Timed), this.guard(Purpose::Context));
             let mut all = this.all().into_iter();
             let synchronized = matches!(guards, (Some(_), Some(_)))
@@ -342,13 +345,29 @@ impl Contexts {
                     == Some(true);
             drop(guards);
             this.synchronizing.store(false, Ordering::Release);
-            let _ = done.set(synchronized);
+            synchronized
         };
-        if !spawn(c"ebbtide-sync", synchronize) {
+        let outcome = self.on_another_thread(c"ebbtide-sync", deadline, synchronize);
+        outcome.unwrap_or_else(|| {
             self.synchronizing.store(false, Ordering::Release);
-            return false;
-        }
-        while outcome.get().is_none() && deadline.pause(self) {}
-        outcome.get() == Some(&true)
+            false
+        })
+    }
+
+    /// Runs `work` that may block for ever, and waits for it until `deadline`. Says whether it has
+    /// returned true by then, or `None` if no thread could be started.
+    pub(crate) fn on_another_thread(
+        self: &Arc<Self>,
+        name: &'static CStr,
+        mut deadline: Deadline,
+        work: impl FnOnce(&Self) -> bool + Send + 'static,
+    ) -> Option<bool> {
+        // Polled, since a first wait on a channel takes the loader's lock.
+        let outcome = Arc::new(OnceLock::new());
+        let (this, done) = (self.clone(), outcome.clone());
+        spawn(name, move || _ = done.set(work(&this))).then(|| {
+            while outcome.get().is_none() && deadline.pause(self) {}
+            outcome.get() == Some(&true)
+        })
     }
 }

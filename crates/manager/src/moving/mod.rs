@@ -2,6 +2,7 @@
 //! launch gate is closed and the GPU is idle.
 
 mod backoff;
+mod fetch;
 mod naming;
 mod room;
 
@@ -30,6 +31,8 @@ const LEAST_TIMEOUT: Duration = Duration::from_millis(100);
 const SPINNING_AFTER: Duration = Duration::from_secs(10);
 /// A fence on an idle GPU completes sooner than a sleep does, so this many polls come first.
 const EAGER_POLLS: u32 = 32;
+/// No more of what the driver reports as free is ever taken to be unusable.
+pub(crate) const MOST_UNUSABLE_BYTES: u64 = 64 << 20;
 
 /// How long a move waits for the GPU.
 pub(crate) enum Wait<'d> {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use ebbtide_os::process;
 use ebbtide_pool::{Exchange, Named, Victims};
 
-use super::{Mover, Wait};
+use super::{MOST_UNUSABLE_BYTES, Mover, Wait};
 use crate::card::Card;
 
 /// Naming starts once less than the card or the limit divided by this is left, so that the first
@@ -16,8 +16,6 @@ const SHORT_DIVISOR: u64 = 4;
 const CHANGE_DIVISOR: u64 = 256;
 /// Pages that nothing has named come back only if they leave the card divided by this.
 const SPARE_DIVISOR: u64 = 16;
-/// No more of what the driver reports as free is ever taken to be unusable.
-const MOST_UNUSABLE_BYTES: u64 = 64 << 20;
 /// After a refusal, which may well come again at every launch, no page comes back for this long.
 const REFUSAL_PAUSE: Duration = Duration::from_millis(50);
 /// Calls that name less than this on the host cost little, and are weighed once in this time.

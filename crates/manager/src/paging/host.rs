@@ -1,14 +1,16 @@
 //! Pages of host memory: how many there may be, and a cache of them. Creating one takes several times
-//! as long as filling it.
+//! as long as filling it, and mapping one over half as long.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use ebbtide_cuda::{Error, Page};
+use ebbtide_cuda::{Error, Page, Reservation};
 use ebbtide_pool::{GRANULE, Location, MAX_PAGE_BYTES};
 use ebbtide_settings::Size;
+use foldhash::HashMap;
 
 use super::source::PageSource;
+use super::{TRIES, retry};
 use crate::device::Device;
 use crate::sync::Mutex;
 
@@ -67,6 +69,8 @@ pub(super) struct HostPages {
     allowance: Arc<HostAllowance>,
     /// By size in granules, less one.
     cached: [Vec<Page>; (MAX_PAGE_BYTES / GRANULE) as usize],
+    /// The pages that have been in the cache, by their id. Each gets its home when it is next filled.
+    homes: HashMap<u64, Option<Reservation>>,
     /// All that exist, cached or not.
     taken_bytes: u64,
     /// What the machine and the cgroup leave. It is read once for each batch of pages.
@@ -84,6 +88,7 @@ impl HostPages {
             device,
             allowance,
             cached: Default::default(),
+            homes: HashMap::default(),
             taken_bytes: 0,
             available_bytes: None,
         }
@@ -150,8 +155,28 @@ impl HostPages {
         }
     }
 
-    /// Takes back a page that is mapped nowhere, and keeps it if the allowance permits.
+    /// An address at which a page that is used again and again stays mapped, for copies to it. One that
+    /// is used once has none, since a mapping takes a 512th of its size from the card.
+    pub fn home(&mut self, page: &Page) -> Option<u64> {
+        let home = self.homes.get_mut(&page.id())?;
+        if home.is_none() {
+            let range = Reservation::new(self.device.driver(), page.bytes()).ok()?;
+            range.map(0, page).ok()?;
+            if range
+                .allow(0, page.bytes(), &[self.device.handle()])
+                .is_err()
+            {
+                let _ = retry(TRIES, || range.unmap(0, page.bytes()));
+                return None;
+            }
+            *home = Some(range);
+        }
+        home.as_ref().map(Reservation::base)
+    }
+
+    /// Takes back a page that no block uses, and keeps it if the allowance permits.
     pub fn put(&mut self, page: Page) {
+        self.homes.entry(page.id()).or_default();
         self.cached[class(page.bytes())].push(page);
         let most_bytes = self.allowance.bytes(&self.device);
         while self.allowance.taken_bytes.load(Relaxed) > most_bytes && self.release_one() {}
@@ -164,7 +189,15 @@ impl HostPages {
             return false;
         };
         let bytes = page.bytes();
-        if let Err(page) = page.release() {
+        let home = self.homes.remove(&page.id()).flatten();
+        let released = match home.filter(|home| home.unmap(0, bytes).is_err()) {
+            None => page.release(),
+            mapped => {
+                self.homes.insert(page.id(), mapped);
+                Err(page)
+            }
+        };
+        if let Err(page) = released {
             self.cached[class(bytes)].push(page);
             return false;
         }

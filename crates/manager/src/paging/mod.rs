@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use ebbtide_cuda::sys::{CUDA_ERROR_OUT_OF_MEMORY, CUdevice};
 use ebbtide_cuda::{Error as DriverError, Page, Reservation};
@@ -23,12 +24,15 @@ use self::source::PageSource;
 use crate::device::Device;
 use crate::limits::{Budget, Locked};
 use crate::streams::Heap;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, thread};
 
 /// How many pages to unmap or release before letting a waiting request have the lock.
 const BATCH: usize = 8;
 /// Above this, ask what is free first, so that a hopeless request does not fill the card for a moment.
 const ASK_FIRST_BYTES: u64 = 256 << 20;
+/// How often a call is tried whose failure would cost memory.
+const TRIES: u32 = 3;
+const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
 /// Why a heap did not grow.
 pub(crate) enum Refusal {
@@ -64,6 +68,18 @@ impl State {
             Location::Host => &mut self.host.source,
         }
     }
+}
+
+fn retry<T>(
+    tries: u32,
+    mut call: impl FnMut() -> Result<T, DriverError>,
+) -> Result<T, DriverError> {
+    (1..tries).fold(call(), |outcome, _| {
+        outcome.or_else(|_| {
+            thread::sleep(RETRY_PAUSE);
+            call()
+        })
+    })
 }
 
 pub(crate) struct PageTable {

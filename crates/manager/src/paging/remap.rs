@@ -5,25 +5,21 @@
 //! directions, while the pages of earlier ones are swapped.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use ebbtide_cuda::{Context, Error, Event, OwnedStream, Page, Reservation, Stream};
 use ebbtide_os::process::{self, say};
 use ebbtide_pool::{Exchange, Location, MAX_PAGE_BYTES, Remap, Span};
 
 use super::host::Stay;
-use super::{PageTable, State};
+use super::{PageTable, State, TRIES, retry};
 use crate::limits::Locked;
 use crate::streams::Heap;
-use crate::sync::{MutexGuard, thread};
+use crate::sync::MutexGuard;
 
 /// How many copies may be under way in each direction.
 const DEPTH: usize = 4;
-/// How often a call is tried whose failure would cost memory.
-const TRIES: u32 = 3;
-/// The same where it would leave a live block with no page.
+/// How often a call is tried whose failure would leave a live block with no page.
 const RESTORE_TRIES: u32 = 1000;
-const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
 /// What one batch of moves has done.
 #[derive(Clone, Copy, Debug, Default)]
@@ -90,15 +86,6 @@ pub(crate) struct Remapper<'a> {
     /// What this batch has released, and other processes still count as ours.
     unpublished_bytes: u64,
     moved: Moved,
-}
-
-fn retry<T>(tries: u32, mut call: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
-    (1..tries).fold(call(), |outcome, _| {
-        outcome.or_else(|_| {
-            thread::sleep(RETRY_PAUSE);
-            call()
-        })
-    })
 }
 
 impl<'a> Remapper<'a> {
@@ -289,15 +276,26 @@ impl<'a> Remapper<'a> {
         }
         let (table, stream) = (self.table, self.stream(transfer.to));
         let driver = table.device.driver();
+        // Under `ulimit -v` there are no addresses to spare.
+        let may_have_a_home = transfer.to == Location::Host
+            && transfer.pages.len() == 1
+            && !self.range.is_on_demand();
         for (part, page) in &transfer.pages {
             let offset = transfer.staging_offset(*part);
-            table.counted(self.staging.map(offset, page))?;
-            transfer.staged += 1;
-            table.counted((self.staging).allow(offset, part.bytes, &[table.device.handle()]))?;
-            let (target, source) = (
-                self.staging.base() + offset,
-                self.range.base() + part.offset,
-            );
+            let home = may_have_a_home
+                .then(|| self.state.host.home(page))
+                .flatten();
+            if home.is_none() {
+                table.counted(self.staging.map(offset, page))?;
+                transfer.staged += 1;
+                table.counted((self.staging).allow(
+                    offset,
+                    part.bytes,
+                    &[table.device.handle()],
+                ))?;
+            }
+            let target = home.unwrap_or(self.staging.base() + offset);
+            let source = self.range.base() + part.offset;
             // SAFETY: both are mapped until the copy has finished, and no other work can run.
             unsafe { driver.queue_copy(target, source, part.bytes as usize, stream) }?;
         }
@@ -344,7 +342,7 @@ impl<'a> Remapper<'a> {
 
     /// Gives up the new pages of a transfer.
     fn discard(&mut self, transfer: Transfer) -> Remap {
-        if transfer.staged > 0 {
+        if !transfer.pages.is_empty() {
             // If this fails for good the context has faulted, and runs no copy any more.
             let (driver, stream) = (self.table.device.driver(), self.stream(transfer.to));
             let _ = retry(TRIES, || driver.synchronize_stream(stream));

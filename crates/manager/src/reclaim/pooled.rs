@@ -12,6 +12,7 @@ use crate::card::Card;
 use crate::contexts::{Contexts, Deadline, StreamKey};
 use crate::error::Error;
 use crate::limits::Locked;
+use crate::moving::MOST_UNUSABLE_BYTES;
 use crate::paging::Refusal;
 use crate::request::{Allocation, Ordering, Request};
 use crate::streams::{Arena, Heap};
@@ -207,9 +208,14 @@ impl Refused for Pooled<'_> {
         let (contexts, stream, card) = (self.contexts, self.ordered_stream(), self.card);
         let could_fit =
             (card.budget().shortage(self.request.bytes)).could_fit(card.host_room_bytes());
-        // The driver may refuse what it reports as free, and then none of the card is asked for.
+        // The driver may refuse what it reports as free. Then less of the card is asked for, or none.
+        let free_bytes = card.budget().shortage(0).free_bytes;
         let tries = [
             (u64::MAX, Duration::ZERO),
+            (
+                free_bytes.saturating_sub(MOST_UNUSABLE_BYTES),
+                Duration::ZERO,
+            ),
             (0, Duration::ZERO),
             (u64::MAX, STAGE_TIMEOUT),
         ];

@@ -2,7 +2,7 @@
 //! may replay a graph whose input it has dropped. Here such a block is freed on a private arena that no
 //! stream leads to, where it stays mapped and counts as pending.
 
-use ebbtide_pool::ArenaId;
+use ebbtide_pool::{ArenaId, Block, Span};
 
 use super::{Heap, State};
 use crate::request::Ordering;
@@ -33,6 +33,27 @@ impl State {
             Ordering::StreamAffine(_) => Some(Keeper::Cupy),
             _ => None,
         }
+    }
+
+    /// Whether a block has been freed while it is being read, and so must be kept a moment longer.
+    pub(super) fn is_reading_a_freed_block(&self) -> bool {
+        let is_live = |read: &Span| {
+            (self.pool.block_at(read.offset))
+                .is_some_and(|it| Span::new(it.offset, it.bytes) == *read)
+        };
+        !self.being_read.iter().all(is_live)
+    }
+
+    fn add_to_graph(&mut self, offset: u64, graph: GraphId) -> Option<(Block, bool)> {
+        let block = self.pool.block_at(offset)?;
+        let has_keeper = block.arena.is_some_and(|it| self.keeper_of(it).is_some());
+        if has_keeper {
+            let graphs = &mut self.notes.entry(block.offset).or_default().graphs;
+            if let Err(index) = graphs.binary_search(&graph) {
+                graphs.insert(index, graph);
+            }
+        }
+        Some((block, has_keeper))
     }
 
     /// The arena for a block that `graphs` point into, unless its own will do.
@@ -68,17 +89,37 @@ impl State {
 }
 
 impl Heap {
-    /// Notes that `graph` points at `offset`. Returns the start of the live block that is there.
-    pub fn add_to_graph(&self, offset: u64, graph: GraphId) -> Option<u64> {
-        let state = &mut *self.state.lock();
-        let block = state.pool.block_at(offset)?;
-        if block.arena.is_some_and(|it| state.keeper_of(it).is_some()) {
-            let graphs = &mut state.notes.entry(block.offset).or_default().graphs;
-            if let Err(index) = graphs.binary_search(&graph) {
-                graphs.insert(index, graph);
-            }
-        }
-        Some(block.offset)
+    /// Notes that `graph` points at `offset`. Returns the live block that is there, and whether
+    /// `graph` will keep it.
+    pub fn add_to_graph(&self, offset: u64, graph: GraphId) -> Option<(Block, bool)> {
+        self.state.lock().add_to_graph(offset, graph)
+    }
+
+    /// Gives `read` the size of the framework's block that starts at `offset`. `graph` must last until
+    /// it returns, and the block then stays mapped that long.
+    pub fn with_graph_input<T>(
+        &self,
+        offset: u64,
+        graph: GraphId,
+        read: impl FnOnce(u64) -> T,
+    ) -> Option<T> {
+        let mut state = self.state.lock();
+        state
+            .pool
+            .block_at(offset)
+            .filter(|it| it.offset == offset)?;
+        let (block, _) = state.add_to_graph(offset, graph).filter(|it| it.1)?;
+        let span = Span::new(offset, block.bytes);
+        state.being_read.push(span);
+        drop(state);
+        let outcome = read(block.bytes);
+        let being_read = &mut self.state.lock().being_read;
+        being_read.extract_if(.., |it| *it == span).next();
+        Some(outcome)
+    }
+
+    pub fn has_had_keepers(&self) -> bool {
+        self.state.lock().arenas.has_had_affine
     }
 
     /// `graph` no longer points into the block that starts at `offset`, if that is still live.
@@ -103,6 +144,7 @@ impl Heap {
     /// Lets go of the freed blocks that graphs keep, of one framework or of all. Says whether there were any.
     pub fn release_graph_inputs(&self, of: Option<Keeper>) -> bool {
         let goes = |kept: &mut Kept| of.is_none_or(|keeper| keeper == kept.keeper);
-        self.state.lock().release_kept(self.deferred, goes)
+        let mut state = self.state.lock();
+        !state.is_reading_a_freed_block() && state.release_kept(self.deferred, goes)
     }
 }

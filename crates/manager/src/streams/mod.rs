@@ -14,7 +14,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use ebbtide_cuda::{Context, Driver, Event, Reservation, Stream};
-use ebbtide_pool::{ArenaId, Block as Entry, Pool, Usage};
+use ebbtide_pool::{ArenaId, Block as Entry, Pool, Span, Usage};
 use foldhash::HashMap;
 
 pub(crate) use self::arena::Arena;
@@ -42,6 +42,8 @@ struct State {
     /// By offset, for the few live blocks that have any.
     notes: HashMap<u64, Notes>,
     kept: Vec<Kept>,
+    /// See [`Heap::with_graph_input`].
+    being_read: Vec<Span>,
     switches: Switches,
 }
 
@@ -104,6 +106,7 @@ impl Heap {
                 arenas: ArenaTable::new(),
                 notes: HashMap::default(),
                 kept: Vec::new(),
+                being_read: Vec::new(),
                 switches: Switches::default(),
             }),
             range: OnceLock::new(),
@@ -343,10 +346,11 @@ impl Heap {
     /// freed later.
     pub fn release_private(&self) {
         self.release_graph_inputs(Some(Keeper::Cupy));
-        let State { pool, arenas, .. } = &mut *self.state.lock();
-        for arena in arenas.all().map(|arena| arena.id) {
-            pool.is_private(arena)
-                .then(|| pool.give_up(arena, self.deferred));
+        let state = &mut *self.state.lock();
+        for arena in state.arenas.all().map(|arena| arena.id) {
+            if state.pool.is_private(arena) && !state.is_reading_a_freed_block() {
+                state.pool.give_up(arena, self.deferred);
+            }
         }
     }
 

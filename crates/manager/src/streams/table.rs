@@ -28,6 +28,8 @@ pub(super) struct ArenaTable {
     /// That of each arena's blocks, by index, for as long as they live.
     orderings: Vec<Option<Ordering>>,
     count_after_sweep: usize,
+    /// Whether there has ever been an affine one.
+    pub has_had_affine: bool,
 }
 
 impl ArenaTable {
@@ -38,6 +40,7 @@ impl ArenaTable {
             closed: Vec::new(),
             orderings: Vec::new(),
             count_after_sweep: 0,
+            has_had_affine: false,
         }
     }
 
@@ -73,6 +76,7 @@ impl ArenaTable {
         fence: Fence,
     ) -> Arc<Arena> {
         let id = pool.add_arena();
+        self.has_had_affine |= ordering.is_affine();
         (self.orderings).resize(self.orderings.len().max(id.index() + 1), None);
         self.orderings[id.index()] = Some(ordering);
         if fence.event.is_some() {

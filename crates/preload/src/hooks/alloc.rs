@@ -242,12 +242,18 @@ pub unsafe fn synchronous(
         state.engine.reclaimer().spill().is_allowed()
             && (state.engine.driver().relax()).is_ok_and(|relaxed| relaxed.was_so())
     };
-    if state.pool() == PoolMode::All
+    let site = ebbtide_sites::here();
+    let is_for_the_pool = match state.pool() {
+        PoolMode::All => true,
+        // RMM's buffers stay synchronous, since its programs may rely on a free that waits.
+        PoolMode::Auto => ebbtide_sites::is_rmm_buffer(site),
+        PoolMode::None => false,
+    };
+    if is_for_the_pool
         && torch::growth() == Growth::Unlimited
         && (bytes > 0 && !out.is_null() && (!contexts.is_capturing() || may_spill()))
         && let Ok((context, _)) = contexts.current()
     {
-        let site = ebbtide_sites::here();
         let request = Request {
             site,
             ..Request::new(bytes, Ordering::Synchronous)
@@ -266,7 +272,7 @@ pub unsafe fn synchronous(
         }
     }
     // SAFETY: read only after the driver has written through it.
-    forward_synchronous(call, bytes, || (unsafe { *out }, bytes))
+    forward_synchronous(call, bytes, site, || (unsafe { *out }, bytes))
 }
 
 /// What the driver rounds a row up to.
@@ -283,17 +289,18 @@ pub unsafe fn pitched(
     let row_bytes = width.checked_next_multiple_of(PITCH_UNIT).unwrap_or(width);
     // SAFETY: both are read only after the driver has written through them.
     let outcome = || unsafe { (*out, (*pitch * height) as u64) };
-    forward_synchronous(call, row_bytes.saturating_mul(height) as u64, outcome)
+    let asked_bytes = row_bytes.saturating_mul(height) as u64;
+    forward_synchronous(call, asked_bytes, ebbtide_sites::here(), outcome)
 }
 
 /// `outcome` gives the block's address and size, once the driver has served it.
 fn forward_synchronous(
     call: &Call<impl Fn() -> CUresult>,
     asked_bytes: u64,
+    site: SiteId,
     outcome: impl Fn() -> (u64, u64),
 ) -> CUresult {
     let (context, card) = call.state.engine.contexts().current().ok().unzip();
-    let site = ebbtide_sites::here();
     let count = |card| count_forwarded(call.state, card, outcome(), context, Stream::LEGACY, site);
     forward::counted(
         call,

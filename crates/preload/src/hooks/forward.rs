@@ -51,7 +51,7 @@ pub fn submit(call: &Call<impl Fn() -> CUresult>, stream: Stream) -> CUresult {
     let result = with_retry(call);
     if result == sys::CUDA_SUCCESS {
         // SAFETY: the driver has just accepted them.
-        unsafe { graphs::note_work(&call.state.engine, stream, call.operands) };
+        unsafe { graphs::note_work(call.state, stream, call.operands) };
     }
     result
 }

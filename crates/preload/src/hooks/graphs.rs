@@ -5,12 +5,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use ebbtide_cuda::Stream;
 use ebbtide_cuda::sys::{self, CUgraphNodeParams, CUresult};
-use ebbtide_manager::{Engine, Graphs};
+use ebbtide_manager::{Engine, Graphs, TABLE_BYTES};
 use ebbtide_os::process;
 use parking_lot::Mutex;
 
-use super::Call;
-use super::operands::Operands;
+use super::operands::{Operands, each_word};
+use super::{Call, copy_nodes, forward};
+use crate::state::State;
 
 type Ptr = *mut c_void;
 
@@ -48,7 +49,8 @@ pub fn is_capturing(engine: &Engine) -> bool {
 ///
 /// # Safety
 /// The driver must have just accepted `operands`.
-pub unsafe fn note_work(engine: &Engine, stream: Stream, operands: Operands) {
+pub unsafe fn note_work(state: &State, stream: Stream, operands: Operands) {
+    let engine = &state.engine;
     if is_capturing(engine)
         && process::is_running()
         && stream != Stream::LEGACY
@@ -56,9 +58,48 @@ pub unsafe fn note_work(engine: &Engine, stream: Stream, operands: Operands) {
         && let Some(graph) = engine.driver().captured_graph(stream)
     {
         // SAFETY: the caller's promise.
-        (engine.graphs()).capture(graph, |mut visit| unsafe {
-            operands.each(engine, &mut visit)
-        });
+        (engine.graphs()).capture(graph, |visit| unsafe { each_input(state, operands, visit) });
+    }
+}
+
+/// Shows `visit` whatever may be an address in `operands`, and in the tables in pinned memory that they
+/// point into. A graph uploads such a table at each launch.
+///
+/// # Safety
+/// As for [`Operands::each`].
+unsafe fn each_input(state: &State, operands: Operands, visit: &mut dyn FnMut(u64)) {
+    let reads_tables = state.pinned.bytes() > 0 && state.engine.graphs().may_keep_blocks();
+    let mut follow = |word| {
+        visit(word);
+        if reads_tables {
+            (state.pinned).with_block_at(word, |block| {
+                let start = word.next_multiple_of(size_of::<u64>() as u64);
+                let bytes = (block.address + block.bytes).saturating_sub(start) as usize;
+                if block.bytes < TABLE_BYTES {
+                    // SAFETY: these bytes are in the block, which is not freed meanwhile.
+                    unsafe { each_word(start as Ptr, bytes, &mut |it| visit(it)) };
+                }
+            });
+        }
+    };
+    // SAFETY: the caller's promise.
+    unsafe { operands.each(&state.engine, &mut follow) };
+}
+
+/// XLA changes hundreds of nodes at each step, so changes are followed only where they can matter.
+fn follows_changes(engine: &Engine) -> bool {
+    engine.reclaimer().spill().is_allowed() || engine.graphs().may_keep_blocks()
+}
+
+/// Notes the nodes of a graph that was captured or cloned. A call that changes one does not name its graph.
+///
+/// # Safety
+/// `graph` must be alive, and in no other thread's use.
+pub unsafe fn note_nodes(engine: &Engine, graph: Ptr) {
+    if follows_changes(engine) {
+        // SAFETY: the caller's promise.
+        let nodes = unsafe { engine.driver().nodes(graph) }.into_iter();
+        (engine.graphs()).add_nodes(graph as usize, nodes.map(|it| it as usize));
     }
 }
 
@@ -71,47 +112,78 @@ pub fn after(call: &Call<impl Fn() -> CUresult>, tell: impl FnOnce(&Graphs)) -> 
     result
 }
 
-/// For a call that puts a clone of `graph`, or an executable graph, in `out`.
-///
 /// # Safety
 /// The arguments must be those of the call, here and below.
-pub unsafe fn copy(call: &Call<impl Fn() -> CUresult>, graph: Ptr, out: *mut Ptr) -> CUresult {
+pub unsafe fn instantiate(
+    call: &Call<impl Fn() -> CUresult>,
+    graph: Ptr,
+    out: *mut Ptr,
+) -> CUresult {
     // SAFETY: the driver has just written through it.
-    after(call, |it| it.copy(graph as usize, unsafe { *out } as usize))
+    let executable = || unsafe { *out } as usize;
+    after(call, |it| it.instantiate(graph as usize, executable()))
 }
 
-/// `operands` is called once the driver has accepted them.
+pub unsafe fn clone(call: &Call<impl Fn() -> CUresult>, graph: Ptr, out: *mut Ptr) -> CUresult {
+    // SAFETY: the driver has just written through it, and the program has not seen that.
+    after(call, |graphs| unsafe {
+        graphs.copy(graph as usize, *out as usize);
+        note_nodes(&call.state.engine, *out);
+    })
+}
+
 pub unsafe fn add_work(
     call: &Call<impl Fn() -> CUresult>,
     out: *mut Ptr,
     graph: Ptr,
-    operands: impl FnOnce() -> Operands,
+    operands: Operands,
 ) -> CUresult {
-    // SAFETY: the caller's promise, and the driver has just written the node's handle.
-    after(call, |graphs| unsafe {
-        let (node, engine) = (*out as usize, &call.state.engine);
-        graphs.add_node(graph as usize, node);
-        graphs.set_node(None, node, |mut visit| operands().each(engine, &mut visit));
+    // SAFETY: the caller's promise.
+    let add = || unsafe { copy_nodes::forward(call, operands) };
+    // SAFETY: the same, and the driver has just written the node's handle.
+    after(&call.with(add), |graphs| unsafe {
+        let node = *out as usize;
+        graphs.add_nodes(graph as usize, [node]);
+        graphs.set_node(None, node, |visit| each_input(call.state, operands, visit));
     })
 }
 
-/// XLA changes hundreds of nodes at each step, so they are read only in a process that may spill.
 pub unsafe fn set_work(
     call: &Call<impl Fn() -> CUresult>,
     executable: Option<Ptr>,
     node: Ptr,
-    operands: impl FnOnce() -> Operands,
+    operands: Operands,
 ) -> CUresult {
-    let engine = &call.state.engine;
-    let may_spill = |card| engine.reclaimer().spill().allowed_bytes(card).is_some();
-    after(call, |graphs| {
-        if engine.cards().iter().next().is_some_and(may_spill) {
-            // SAFETY: the caller's promise.
+    // SAFETY: the caller's promise.
+    let set = || unsafe { copy_nodes::forward(call, operands) };
+    let set = || forward::with_retry(&call.with(set));
+    after(&call.with(set), |graphs| {
+        if follows_changes(&call.state.engine) {
+            // SAFETY: the same.
             let words =
-                |mut visit: &mut dyn FnMut(u64)| unsafe { operands().each(engine, &mut visit) };
+                |visit: &mut dyn FnMut(u64)| unsafe { each_input(call.state, operands, visit) };
             graphs.set_node(executable.map(|it| it as usize), node as usize, words);
         }
     })
+}
+
+/// The same for a node of any type.
+pub unsafe fn set_node(
+    call: &Call<impl Fn() -> CUresult>,
+    executable: Option<Ptr>,
+    node: Ptr,
+    work: *const CUgraphNodeParams,
+) -> CUresult {
+    // SAFETY: the caller's promise. The first word of a child's parameters is its graph.
+    unsafe {
+        match (executable, work.as_ref()) {
+            (Some(parent), Some(work)) if work.type_ == sys::CU_GRAPH_NODE_TYPE_GRAPH => {
+                let child = work.reserved1[0] as usize;
+                after(call, |it| it.embed(child, parent as usize, node as usize))
+            }
+            _ => set_work(call, executable, node, Operands::of_node(work)),
+        }
+    }
 }
 
 pub unsafe fn add_node(
@@ -121,7 +193,7 @@ pub unsafe fn add_node(
     node: *const CUgraphNodeParams,
 ) -> CUresult {
     // SAFETY: the driver has just accepted the node, and written its handle and those of its bodies.
-    let as_work = || unsafe { add_work(call, out, graph, || Operands::of_node(node)) };
+    let as_work = || unsafe { add_work(call, out, graph, Operands::of_node(node)) };
     // SAFETY: the same.
     after(&call.with(as_work), |graphs| unsafe {
         let (graph, [first, second, third]) = (graph as usize, (*node).reserved1);

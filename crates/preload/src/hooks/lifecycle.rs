@@ -10,7 +10,7 @@ use ebbtide_manager::{Cause, Lifecycle};
 use ebbtide_os::process;
 use parking_lot::{Mutex, RwLock};
 
-use super::{Call, code, forward, graphs, launch_fast_path, operands, overhead};
+use super::{Call, code, copy_nodes, forward, graphs, launch_fast_path, operands, overhead};
 use crate::frameworks::{python, torch};
 use crate::report::control;
 use crate::state::State;
@@ -103,13 +103,20 @@ pub unsafe fn end_capture(
 ) -> CUresult {
     let engine = &call.state.engine;
     around(call, |lifecycle, end| {
+        let mut copies = Vec::new();
         lifecycle.end_capture(stream, || {
             if end() && !graph.is_null() {
-                // SAFETY: the driver has just written through it.
-                engine.graphs().finish(unsafe { *graph } as usize);
+                // SAFETY: the driver has just written through it, and the program has not seen that.
+                unsafe {
+                    engine.graphs().finish(*graph as usize);
+                    graphs::note_nodes(engine, *graph);
+                    copies = copy_nodes::on_host(engine, *graph);
+                }
             }
         });
         graphs::is_capturing(engine);
+        // SAFETY: the same.
+        unsafe { copy_nodes::set_again(engine, copies) };
     })
 }
 

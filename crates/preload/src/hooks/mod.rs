@@ -3,6 +3,7 @@
 pub mod alloc;
 mod checkpoint;
 mod copies;
+mod copy_nodes;
 mod forward;
 mod graphs;
 mod ipc;

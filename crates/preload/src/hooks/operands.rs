@@ -39,6 +39,8 @@ pub enum Operands {
     Structures(Ptr, usize, usize),
     /// In two arrays of this length.
     Lists(Ptr, Ptr, usize),
+    /// In the parameters of a graph's copy node.
+    CopyNode(*const CUDA_MEMCPY3D),
     /// In the nodes of an executable graph.
     Graph(Ptr),
     /// In a kernel's arguments, which come as an array of pointers or in `extra`.
@@ -56,8 +58,11 @@ impl Operands {
     }
 
     /// # Safety
-    /// `node` must be the parameters of a kernel node, in any version.
+    /// `node` must be null, or the parameters of a kernel node, in any version.
     pub unsafe fn of_kernel_node(node: *const CUDA_KERNEL_NODE_PARAMS_v2) -> Self {
+        if node.is_null() {
+            return Self::Nothing;
+        }
         // SAFETY: the caller's promise.
         unsafe {
             let function = (*node).func;
@@ -74,16 +79,17 @@ impl Operands {
     }
 
     /// # Safety
-    /// `node` must be the parameters of a node of any type.
+    /// `node` must be null, or the parameters of a node of any type.
     pub unsafe fn of_node(node: *const CUgraphNodeParams) -> Self {
+        if node.is_null() {
+            return Self::Nothing;
+        }
         // SAFETY: the caller's promise. A copy follows two words of flags and its context.
         unsafe {
             let words = (&raw const (*node).reserved1).cast::<u64>();
             match (*node).type_ {
                 sys::CU_GRAPH_NODE_TYPE_KERNEL => Self::of_kernel_node(words.cast()),
-                sys::CU_GRAPH_NODE_TYPE_MEMCPY => {
-                    Self::within(words.add(2).cast::<CUDA_MEMCPY3D>())
-                }
+                sys::CU_GRAPH_NODE_TYPE_MEMCPY => Self::CopyNode(words.add(2).cast()),
                 sys::CU_GRAPH_NODE_TYPE_MEMSET => Self::One(*words),
                 _ => Self::Nothing,
             }
@@ -103,6 +109,7 @@ impl Operands {
                 Self::Structures(first, count, bytes) => {
                     each_word(first, count.saturating_mul(bytes), visit)
                 }
+                Self::CopyNode(copy) => each_word(copy as Ptr, size_of::<CUDA_MEMCPY3D>(), visit),
                 Self::Lists(first, second, count) => {
                     let bytes = count.saturating_mul(size_of::<u64>());
                     each_word(first, bytes, visit);
@@ -152,7 +159,7 @@ unsafe fn with_parameters(driver: &Driver, function: Ptr, read: impl FnOnce(&[us
 
 /// # Safety
 /// `first` must be null, or point to that many bytes.
-unsafe fn each_word(first: Ptr, bytes: usize, visit: &mut impl FnMut(u64)) {
+pub unsafe fn each_word(first: Ptr, bytes: usize, visit: &mut impl FnMut(u64)) {
     if !first.is_null() {
         for index in 0..bytes / size_of::<u64>() {
             // SAFETY: the caller's promise. The read is volatile because padding may be uninitialised.

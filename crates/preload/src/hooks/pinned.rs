@@ -5,11 +5,13 @@ use ebbtide_cuda::sys::{CUDA_SUCCESS, CUresult};
 use ebbtide_manager::Cause;
 
 use super::{Call, overhead};
+use crate::tracking::pinned::Origin;
 
 /// `address` gives the block's, once the driver has pinned it.
 pub fn pin(
     call: &Call<impl Fn() -> CUresult>,
     bytes: usize,
+    origin: Origin,
     address: impl FnOnce() -> u64,
 ) -> CUresult {
     // The card needs page tables for it.
@@ -23,7 +25,9 @@ pub fn pin(
             bytes: bytes as u64,
             context,
         };
-        call.state.pinned.insert(block, ebbtide_sites::here());
+        call.state
+            .pinned
+            .insert(block, origin, ebbtide_sites::here());
     }
     result
 }

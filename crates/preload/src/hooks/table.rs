@@ -17,7 +17,9 @@ use ebbtide_cuda::sys::{
 use ebbtide_cuda::{KernelKind, Stream};
 use ebbtide_manager::Cause;
 
-use super::operands::Operands::{self, Graph, Kernel, Lists, Nothing, One, Structures, Two};
+use super::operands::Operands::{
+    self, CopyNode, Graph, Kernel, Lists, Nothing, One, Structures, Two,
+};
 use super::operands::{
     CU_MEM_DECOMPRESS_PARAMS_BYTES, CU_STREAM_BATCH_MEM_OP_PARAMS_BYTES,
     CUDA_MEMCPY3D_BATCH_OP_BYTES, CUDA_MEMCPY3D_PEER_BYTES,
@@ -28,6 +30,7 @@ use super::{
     queries,
 };
 use crate::frameworks::python;
+use crate::tracking::pinned::Origin;
 
 /// An argument that is only passed on.
 type Ptr = *mut c_void;
@@ -141,9 +144,9 @@ hooks! { |call, default|
     cuMemAllocManaged(out: Ptr, bytes: usize, flags: c_uint) => checkpoint::note_managed(call.forward());
     cuLibraryGetManaged(out: Ptr, bytes: Ptr, library: Ptr, name: Ptr) => checkpoint::note_managed(call.forward());
 
-    cuMemHostAlloc(out: *mut Ptr, bytes: usize, flags: c_uint) => pinned::pin(&call, bytes, || *out as u64);
-    cuMemAllocHost_v2(out: *mut Ptr, bytes: usize) => pinned::pin(&call, bytes, || *out as u64);
-    cuMemHostRegister_v2(address: Ptr, bytes: usize, flags: c_uint) => pinned::pin(&call, bytes, || address as u64);
+    cuMemHostAlloc(out: *mut Ptr, bytes: usize, flags: c_uint) => pinned::pin(&call, bytes, Origin::Allocated, || *out as u64);
+    cuMemAllocHost_v2(out: *mut Ptr, bytes: usize) => pinned::pin(&call, bytes, Origin::Allocated, || *out as u64);
+    cuMemHostRegister_v2(address: Ptr, bytes: usize, flags: c_uint) => pinned::pin(&call, bytes, Origin::Unknown, || address as u64);
     cuMemFreeHost(address: Ptr) => pinned::unpin(&call, address as u64);
     cuMemHostUnregister(address: Ptr) => pinned::unpin(&call, address as u64);
 
@@ -248,23 +251,23 @@ hooks! { |call, default|
     cuArrayDestroy(array: Ptr) => overhead::measure_only(&call, Cause::Arrays);
     cuMipmappedArrayDestroy(array: Ptr) => overhead::measure_only(&call, Cause::Arrays);
     #[gated(Nothing)]
-    cuGraphInstantiate(out: *mut Ptr, graph: Ptr, node: Ptr, log: Ptr, bytes: usize) => overhead::measure(&call.with(|| graphs::copy(&call, graph, out)), Cause::Graphs);
+    cuGraphInstantiate(out: *mut Ptr, graph: Ptr, node: Ptr, log: Ptr, bytes: usize) => overhead::measure(&call.with(|| graphs::instantiate(&call, graph, out)), Cause::Graphs);
     #[gated(Nothing)]
-    cuGraphInstantiate_v2(out: *mut Ptr, graph: Ptr, node: Ptr, log: Ptr, bytes: usize) => overhead::measure(&call.with(|| graphs::copy(&call, graph, out)), Cause::Graphs);
+    cuGraphInstantiate_v2(out: *mut Ptr, graph: Ptr, node: Ptr, log: Ptr, bytes: usize) => overhead::measure(&call.with(|| graphs::instantiate(&call, graph, out)), Cause::Graphs);
     #[gated(Nothing)]
-    cuGraphInstantiateWithFlags(out: *mut Ptr, graph: Ptr, flags: u64) => overhead::measure(&call.with(|| graphs::copy(&call, graph, out)), Cause::Graphs);
+    cuGraphInstantiateWithFlags(out: *mut Ptr, graph: Ptr, flags: u64) => overhead::measure(&call.with(|| graphs::instantiate(&call, graph, out)), Cause::Graphs);
     #[gated(Nothing)]
-    cuGraphInstantiateWithParams / cuGraphInstantiateWithParams_ptsz(out: *mut Ptr, graph: Ptr, parameters: Ptr) => overhead::measure(&call.with(|| graphs::copy(&call, graph, out)), Cause::Graphs);
+    cuGraphInstantiateWithParams / cuGraphInstantiateWithParams_ptsz(out: *mut Ptr, graph: Ptr, parameters: Ptr) => overhead::measure(&call.with(|| graphs::instantiate(&call, graph, out)), Cause::Graphs);
     #[gated(Nothing)]
     cuGraphUpload / cuGraphUpload_ptsz(graph: Ptr, stream: CUstream) => overhead::measured(&call, Cause::Graphs, || forward::submit(&call, call.stream(stream)));
 
     cuGraphCreate(out: *mut Ptr, flags: c_uint) => graphs::after(&call, |it| it.create(*out as usize));
     #[gated(Nothing)]
-    cuGraphClone(out: *mut Ptr, graph: Ptr) => graphs::copy(&call, graph, out);
+    cuGraphClone(out: *mut Ptr, graph: Ptr) => graphs::clone(&call, graph, out);
     #[gated(Nothing)]
-    cuGraphExecUpdate(executable: Ptr, graph: Ptr, node: Ptr, outcome: Ptr) => graphs::after(&call, |it| it.copy(graph as usize, executable as usize));
+    cuGraphExecUpdate(executable: Ptr, graph: Ptr, node: Ptr, outcome: Ptr) => graphs::after(&call, |it| it.instantiate(graph as usize, executable as usize));
     #[gated(Nothing)]
-    cuGraphExecUpdate_v2(executable: Ptr, graph: Ptr, outcome: Ptr) => graphs::after(&call, |it| it.copy(graph as usize, executable as usize));
+    cuGraphExecUpdate_v2(executable: Ptr, graph: Ptr, outcome: Ptr) => graphs::after(&call, |it| it.instantiate(graph as usize, executable as usize));
     #[gated(Nothing)]
     cuGraphAddChildGraphNode(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, child: Ptr) => graphs::after(&call, |it| it.embed(child as usize, graph as usize, *out as usize));
     #[gated(Nothing)]
@@ -276,29 +279,35 @@ hooks! { |call, default|
     #[gated(Nothing)]
     cuGraphAddNode_v3(out: *mut Ptr, graph: Ptr, nodes: Ptr, edges: Ptr, count: usize, node: *const CUgraphNodeParams) => graphs::add_node(&call, out, graph, node);
     #[gated(Nothing)]
-    cuGraphAddKernelNode(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, work: Ptr) => graphs::add_work(&call, out, graph, || Operands::of_kernel_node(work.cast()));
+    cuGraphAddKernelNode(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, work: Ptr) => graphs::add_work(&call, out, graph, Operands::of_kernel_node(work.cast()));
     #[gated(Nothing)]
-    cuGraphKernelNodeSetParams(node: Ptr, work: Ptr) => graphs::set_work(&call, None, node, || Operands::of_kernel_node(work.cast()));
+    cuGraphKernelNodeSetParams(node: Ptr, work: Ptr) => graphs::set_work(&call, None, node, Operands::of_kernel_node(work.cast()));
     #[gated(Nothing)]
-    cuGraphExecKernelNodeSetParams(executable: Ptr, node: Ptr, work: Ptr) => graphs::set_work(&call, Some(executable), node, || Operands::of_kernel_node(work.cast()));
+    cuGraphExecKernelNodeSetParams(executable: Ptr, node: Ptr, work: Ptr) => graphs::set_work(&call, Some(executable), node, Operands::of_kernel_node(work.cast()));
     #[gated(Nothing)]
-    cuGraphAddKernelNode_v2(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, work: Ptr) => graphs::add_work(&call, out, graph, || Operands::of_kernel_node(work.cast()));
+    cuGraphAddKernelNode_v2(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, work: Ptr) => graphs::add_work(&call, out, graph, Operands::of_kernel_node(work.cast()));
     #[gated(Nothing)]
-    cuGraphKernelNodeSetParams_v2(node: Ptr, work: Ptr) => graphs::set_work(&call, None, node, || Operands::of_kernel_node(work.cast()));
+    cuGraphKernelNodeSetParams_v2(node: Ptr, work: Ptr) => graphs::set_work(&call, None, node, Operands::of_kernel_node(work.cast()));
     #[gated(Nothing)]
-    cuGraphExecKernelNodeSetParams_v2(executable: Ptr, node: Ptr, work: Ptr) => graphs::set_work(&call, Some(executable), node, || Operands::of_kernel_node(work.cast()));
+    cuGraphExecKernelNodeSetParams_v2(executable: Ptr, node: Ptr, work: Ptr) => graphs::set_work(&call, Some(executable), node, Operands::of_kernel_node(work.cast()));
     #[gated(Nothing)]
-    cuGraphAddMemcpyNode(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, work: *const CUDA_MEMCPY3D, context: CUcontext) => graphs::add_work(&call, out, graph, || Operands::within(work));
+    cuGraphAddMemcpyNode(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, work: *const CUDA_MEMCPY3D, context: CUcontext) => graphs::add_work(&call, out, graph, CopyNode(work));
     #[gated(Nothing)]
-    cuGraphMemcpyNodeSetParams(node: Ptr, work: *const CUDA_MEMCPY3D) => graphs::set_work(&call, None, node, || Operands::within(work));
+    cuGraphMemcpyNodeSetParams(node: Ptr, work: *const CUDA_MEMCPY3D) => graphs::set_work(&call, None, node, CopyNode(work));
     #[gated(Nothing)]
-    cuGraphExecMemcpyNodeSetParams(executable: Ptr, node: Ptr, work: *const CUDA_MEMCPY3D, context: CUcontext) => graphs::set_work(&call, Some(executable), node, || Operands::within(work));
+    cuGraphExecMemcpyNodeSetParams(executable: Ptr, node: Ptr, work: *const CUDA_MEMCPY3D, context: CUcontext) => graphs::set_work(&call, Some(executable), node, CopyNode(work));
     #[gated(Nothing)]
-    cuGraphAddMemsetNode(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, work: Ptr, context: CUcontext) => graphs::add_work(&call, out, graph, || One(*work.cast()));
+    cuGraphAddMemsetNode(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, work: Ptr, context: CUcontext) => graphs::add_work(&call, out, graph, Operands::within(work.cast::<u64>()));
     #[gated(Nothing)]
-    cuGraphMemsetNodeSetParams(node: Ptr, work: Ptr) => graphs::set_work(&call, None, node, || One(*work.cast()));
+    cuGraphMemsetNodeSetParams(node: Ptr, work: Ptr) => graphs::set_work(&call, None, node, Operands::within(work.cast::<u64>()));
     #[gated(Nothing)]
-    cuGraphExecMemsetNodeSetParams(executable: Ptr, node: Ptr, work: Ptr, context: CUcontext) => graphs::set_work(&call, Some(executable), node, || One(*work.cast()));
+    cuGraphExecMemsetNodeSetParams(executable: Ptr, node: Ptr, work: Ptr, context: CUcontext) => graphs::set_work(&call, Some(executable), node, Operands::within(work.cast::<u64>()));
+    #[gated(Nothing)]
+    cuGraphNodeSetParams(node: Ptr, work: *const CUgraphNodeParams) => graphs::set_node(&call, None, node, work);
+    #[gated(Nothing)]
+    cuGraphNodeSetParams_v2(node: Ptr, work: *const CUgraphNodeParams) => graphs::set_node(&call, None, node, work);
+    #[gated(Nothing)]
+    cuGraphExecNodeSetParams(executable: Ptr, node: Ptr, work: *const CUgraphNodeParams) => graphs::set_node(&call, Some(executable), node, work);
     cuGraphDestroy(graph: Ptr) => graphs::destroy(&call, graph);
 
     // So can these, which queue work.
@@ -372,7 +381,7 @@ gated! {
     6 words: cuTensorMapReplaceAddress, cuTensorMapSetAllocationClass;
     16 words: cuTensorMapEncodeTiled, cuTensorMapEncodeIm2col, cuTensorMapEncodeIm2colWide;
     6 words: cuGraphAddBatchMemOpNode, cuGraphBatchMemOpNodeSetParams, cuGraphExecBatchMemOpNodeSetParams;
-    6 words: cuGraphNodeSetParams, cuGraphNodeSetParams_v2, cuGraphExecNodeSetParams, cuGraphNodeSetEnabled, cuGraphAddMemFreeNode;
+    6 words: cuGraphNodeSetEnabled, cuGraphAddMemFreeNode;
     6 words: cuGraphKernelNodeSetAttribute, cuGraphKernelNodeCopyAttributes;
     6 words: cuStreamSetAttribute, cuStreamSetAttribute_ptsz, cuStreamCopyAttributes, cuStreamCopyAttributes_ptsz;
 }

@@ -58,6 +58,29 @@ def replay_after_dropping_the_input(name):
     return {"right": library.intact(result, 2)}
 
 
+def replay_after_dropping_what_a_table_points_to(name):
+    """The graph is given only the table. CuPy compiles the kernel, whoever owns the arrays."""
+    library, cupy = load(name), load("cupy").cupy
+    source, result = library.take(GIB // 4, 1), library.take(NBYTES, 0)
+    fetch = cupy.RawKernel(
+        """extern "C" __global__ void fetch(const unsigned char **table, unsigned char *result) {
+            size_t at = blockIdx.x * (size_t)blockDim.x + threadIdx.x;
+            result[at] = table[0][at];
+        }""",
+        "fetch",
+    )
+    pointers = [cupy.asarray(it).data.ptr for it in (source[len(source) // 2 :], result)]
+    table = cupy.array(pointers[:1], dtype="u8")
+    arguments = table, cupy.uint64(pointers[1])
+    fetch.compile()
+    cupy.cuda.Device().synchronize()
+    replay = _cupy_replayer(load("cupy"), lambda: fetch((NBYTES // 256,), (256,), arguments))
+    source = None
+    time.sleep(IDLE_S)
+    replay()
+    return {"right": library.intact(result, 1)}
+
+
 def _cupy_replayer(library, work):
     stream = library.cupy.cuda.Stream(non_blocking=True)
     with stream:

@@ -105,6 +105,69 @@ def test_so_do_the_target_of_a_memset_and_a_tensor_that_other_streams_have_used(
     passes(torch.under_run, program)
 
 
+TABLES = """
+        def table_of(tensor):
+            return torch.tensor([0, tensor.data_ptr() + 8]).view(torch.uint8)
+
+        def on_the_card(tensor):
+            return empty(16).copy_(table_of(tensor))
+
+        def graph_that_copies(table):
+            arguments = result.data_ptr(), table.data_ptr(), 4, side.cuda_stream
+            graph = capture(lambda: call("cuMemcpyAsync", *arguments))
+            executable = ask("cuGraphInstantiateWithFlags", graph, 0)
+            call("cuGraphDestroy", graph)
+            return executable
+"""
+
+
+@pytest.mark.parametrize(
+    "table",
+    ["on_the_card(data)", "on_the_card(inner := on_the_card(data))", "table_of(data).pin_memory()"],
+)
+def test_so_does_one_that_a_table_of_pointers_leads_to(torch, table):
+    program = f"""
+        executable = graph_that_copies(table := {table})
+        middle = data.data_ptr() + 100 * MIB
+        assert not dropped()
+        call("cuMemcpyAsync", result.data_ptr(), middle, 4, 0)
+        assert holds(result, 6)
+        call("cuGraphExecDestroy", executable)
+        eventually(dropped)
+    """
+    passes(torch.under_run, TABLES + program)
+
+
+@pytest.mark.parametrize("where", ["in_the_graph", "in_the_executable"])
+def test_so_does_one_that_a_captured_node_has_been_pointed_at(torch, where):
+    program = f"""
+        def in_the_graph():
+            call("cuGraphKernelNodeSetParams_v2", node.value, parameters)
+            return ask("cuGraphInstantiateWithFlags", graph, 0)
+
+        def in_the_executable():
+            executable = ask("cuGraphInstantiateWithFlags", graph, 0)
+            call("cuGraphExecKernelNodeSetParams_v2", executable, node.value, parameters)
+            return executable
+
+        wanted, data = data, empty(101 * MIB)
+        graph, unrelated = capture(one_by_one), ask("cuGraphCreate", 0)
+        call("cuGraphGetNodes", graph, byref(node := word()), byref(word(1)))
+        data, wanted = wanted, None
+        start = ctypes.addressof(values := packed())
+        arguments, ones = (word * 4)(*range(start, start + 32, 8)), 1 << 32 | 1
+        parameters = (word * 9)(add, ones, ones, ones, 0, ctypes.addressof(arguments))
+        executable = {where}()
+        data = None
+        ebbtide.trim()
+        replay(executable)
+        assert holds(result, 7)
+        call("cuGraphExecDestroy", executable), call("cuGraphDestroy", graph)
+        eventually(dropped)
+    """
+    passes(torch.under_run, program)
+
+
 def test_it_goes_with_the_last_graph_that_points_into_it(torch):
     program = """
         first, second, unrelated = capture(one_by_one), capture(one_by_one), capture(lambda: None)

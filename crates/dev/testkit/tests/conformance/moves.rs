@@ -1,5 +1,6 @@
 //! What moving live pages relies on.
 
+use ebbtide_cuda::sys::{CU_MEMORYTYPE_DEVICE, CU_MEMORYTYPE_UNIFIED, CUDA_MEMCPY3D, CUstream};
 use ebbtide_cuda::{Event, OwnedStream, Page, PageFeatures, Reservation, Stream};
 use ebbtide_testkit::GIB;
 
@@ -93,4 +94,69 @@ fn a_page_goes_to_the_host_on_a_full_card_and_its_memory_can_be_had_at_once() {
     replace(&card, &range, (0, 7 * PAGE), 0, &card.page(7 * PAGE));
     assert_eq!(read(range.base()), 7);
     range.unmap(0, 7 * PAGE).unwrap();
+}
+
+#[test]
+fn a_copy_node_cannot_be_updated_across_sides_until_its_parameters_are_set_again() {
+    update_across_sides(|to, from, stream| ok!(cuMemcpyDtoDAsync_v2(to, from, 8usize, stream)));
+}
+
+#[test]
+fn nor_can_one_whose_direction_the_driver_has_found() {
+    update_across_sides(|to, from, stream| ok!(cuMemcpyAsync(to, from, 8usize, stream)));
+}
+
+fn update_across_sides(queue_copy: impl Fn(u64, u64, CUstream)) {
+    let card = Card::new();
+    let (source, target) = (card.mapped(PAGE), card.mapped(PAGE));
+    let own = OwnedStream::new(card.driver).unwrap();
+    let stream = own.get().as_raw();
+    write(source.base(), 7, Stream::LEGACY);
+    card.synchronize();
+    replace(&card, &source, (0, PAGE), 0, &host_page(&card, PAGE));
+    ok!(cuStreamBeginCapture_v2(stream, 0));
+    queue_copy(target.base(), source.base(), stream);
+    let mut graph = std::ptr::null_mut();
+    ok!(cuStreamEndCapture(stream, &raw mut graph));
+    // SAFETY: the graph is ours.
+    let [(node, captured)] = unsafe { card.driver.copy_nodes(graph) }[..] else {
+        panic!("the graph has one copy");
+    };
+    assert_eq!(
+        (captured.srcDevice, captured.WidthInBytes),
+        (source.base(), 8)
+    );
+    let kinds = [CU_MEMORYTYPE_DEVICE, CU_MEMORYTYPE_UNIFIED];
+    assert!(
+        kinds.contains(&captured.srcMemoryType),
+        "{}",
+        captured.srcMemoryType
+    );
+    replace(&card, &source, (0, PAGE), 0, &card.page(PAGE));
+
+    let copy = CUDA_MEMCPY3D {
+        dstDevice: target.base() + 8,
+        ..captured
+    };
+    let update = || {
+        let executable = get!(usize, cuGraphInstantiateWithFlags(graph, 0u64));
+        let context = card.context.as_raw();
+        let code = cu!(cuGraphExecMemcpyNodeSetParams(
+            executable,
+            node,
+            &raw const copy,
+            context
+        ));
+        ok!(cuGraphLaunch(executable, stream));
+        ok!(cuStreamSynchronize(stream));
+        ok!(cuGraphExecDestroy(executable));
+        code
+    };
+    assert_eq!((update(), read(target.base())), (1, 7));
+    ok!(cuGraphMemcpyNodeSetParams(node, &raw const captured));
+    assert_eq!((update(), read(target.base() + 8)), (0, 7));
+    ok!(cuGraphDestroy(graph));
+    [source, target]
+        .iter()
+        .for_each(|it| it.unmap(0, PAGE).unwrap());
 }

@@ -2,13 +2,19 @@
 //! to its clones, its parents and its executable graphs. Those of the frameworks stay mapped, even if
 //! they are freed, until the last of these is destroyed.
 
+mod tables;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use foldhash::{HashMap, HashSet};
 
+pub use self::tables::TABLE_BYTES;
 use crate::card::Cards;
-use crate::streams::GraphId;
+use crate::contexts::Contexts;
+use crate::launch_gate::LaunchGate;
+use crate::options::Options;
+use crate::streams::{GraphId, Heap};
 use crate::sync::Mutex;
 
 /// The driver's handle of a graph or of an executable graph.
@@ -20,10 +26,14 @@ struct Inputs {
     id: GraphId,
     /// The address of each block. A block may have been freed since.
     blocks: Mutex<HashSet<u64>>,
+    /// Those of them that may be tables of pointers.
+    tables: Mutex<HashSet<u64>>,
 }
 
 #[derive(Default)]
 struct Graph {
+    /// Its nodes and child graphs, whose entries in [`State::owners`] go when it does.
+    parts: Vec<Handle>,
     /// Those of the work that was captured into it.
     own: Option<Arc<Inputs>>,
     /// The others, by their node. A copy has its original's own under that graph's handle.
@@ -36,14 +46,16 @@ struct State {
     /// The graphs that a capture has made and not yet handed to the program. If the capture fails,
     /// the driver destroys them unseen.
     unfinished: HashSet<Handle>,
-    /// The graph that owns each node that was added by hand, each body of a conditional node, and
-    /// each child that was moved.
+    /// The graph that owns each node, each body of a conditional node, and each child that was moved.
     owners: HashMap<Handle, Handle>,
 }
 
 /// Follows the program's graphs.
 pub struct Graphs {
     cards: Arc<Cards>,
+    contexts: Arc<Contexts>,
+    /// There is none without hooks, and then nobody tells of graphs either.
+    gate: Option<&'static LaunchGate>,
     state: Mutex<State>,
     next_id: AtomicU64,
 }
@@ -51,9 +63,13 @@ pub struct Graphs {
 impl Inputs {
     fn add(&self, address: u64) {
         if let Ok((heap, offset)) = self.cards.heap_at(address)
-            && let Some(start) = heap.add_to_graph(offset, self.id)
+            && let Some((block, is_kept)) = heap.add_to_graph(offset, self.id)
         {
-            self.blocks.lock().insert(address - offset + start);
+            let start = address - offset + block.offset;
+            self.blocks.lock().insert(start);
+            if is_kept && block.bytes < TABLE_BYTES {
+                self.tables.lock().insert(start);
+            }
         }
     }
 }
@@ -80,16 +96,35 @@ impl State {
     }
 
     fn forget(&mut self, graph: Handle) {
-        self.graphs.remove(&graph);
+        for part in self
+            .graphs
+            .remove(&graph)
+            .into_iter()
+            .flat_map(|it| it.parts)
+        {
+            // The handle of a node that was destroyed may have gone to another graph.
+            if self.owners.get(&part) == Some(&graph) {
+                self.owners.remove(&part);
+            }
+        }
         self.unfinished.remove(&graph);
-        (self.owners).retain(|&owned, &mut owner| owned != graph && owner != graph);
+        self.owners.remove(&graph);
+    }
+
+    fn add_part(&mut self, part: Handle, graph: Handle) {
+        let graph = self.owner(graph);
+        if self.owners.insert(part, graph) != Some(graph) {
+            self.graphs.entry(graph).or_default().parts.push(part);
+        }
     }
 }
 
 impl Graphs {
-    pub(crate) fn new(cards: Arc<Cards>) -> Self {
+    pub(crate) fn new(contexts: Arc<Contexts>, cards: Arc<Cards>, options: &Options) -> Self {
         Self {
             cards,
+            contexts,
+            gate: options.launch_gate,
             state: Mutex::default(),
             next_id: AtomicU64::new(0),
         }
@@ -100,7 +135,13 @@ impl Graphs {
             cards: self.cards.clone(),
             id: self.next_id.fetch_add(1, Ordering::Relaxed),
             blocks: Mutex::default(),
+            tables: Mutex::default(),
         })
+    }
+
+    /// Whether the pool has served any framework whose freed blocks graphs keep.
+    pub fn may_keep_blocks(&self) -> bool {
+        self.cards.heaps().any(Heap::has_had_keepers)
     }
 
     /// The program has an empty `graph` of its own.
@@ -123,14 +164,15 @@ impl Graphs {
         words(&mut |word| inputs.add(word));
     }
 
-    /// A `node` has been added to `graph`.
-    pub fn add_node(&self, graph: Handle, node: Handle) {
+    /// These `nodes` are in `graph`.
+    pub fn add_nodes(&self, graph: Handle, nodes: impl IntoIterator<Item = Handle>) {
         let mut state = self.state.lock();
-        let graph = state.owner(graph);
-        state.owners.insert(node, graph);
+        nodes
+            .into_iter()
+            .for_each(|node| state.add_part(node, graph));
     }
 
-    /// Such a node has new parameters, in an executable graph or else in its own.
+    /// A node has new parameters, in an executable graph or else in its own.
     pub fn set_node(
         &self,
         executable: Option<Handle>,
@@ -173,6 +215,13 @@ impl Graphs {
         }
     }
 
+    /// `executable` now does what `graph` does.
+    pub fn instantiate(&self, graph: Handle, executable: Handle) {
+        self.copy(graph, executable);
+        let inputs = self.state.lock().inputs_of(executable).cloned().collect();
+        (self.gate).inspect(|gate| tables::follow(&self.contexts, gate, inputs));
+    }
+
     /// `copy` now does what `graph` does, as its clone or its executable graph.
     pub fn copy(&self, graph: Handle, copy: Handle) {
         let mut state = self.state.lock();
@@ -180,8 +229,7 @@ impl Graphs {
         let mut included = original.map(|it| it.included.clone()).unwrap_or_default();
         included.extend(original.and_then(|it| Some((graph, vec![it.own.clone()?]))));
         state.forget(copy);
-        let own = None;
-        state.graphs.insert(copy, Graph { own, included });
+        state.graphs.entry(copy).or_default().included = included;
     }
 
     /// A `node` of `parent` now does what `child` does.
@@ -198,8 +246,7 @@ impl Graphs {
     pub fn give_to(&self, graph: Handle, parent: Handle) {
         let mut state = self.state.lock();
         state.forget(graph);
-        let parent = state.owner(parent);
-        state.owners.insert(graph, parent);
+        state.add_part(graph, parent);
     }
 
     /// The program is about to destroy a graph or an executable graph.

@@ -1,0 +1,125 @@
+//! Tables of pointers in GPU memory, as batched and fused kernels take them. A graph that points into a
+//! table reaches what the table points into, so its small inputs are read as it is made executable.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ebbtide_cuda::OwnedStream;
+use ebbtide_os::process;
+use foldhash::{HashMap, HashSet};
+
+use super::Inputs;
+use crate::contexts::{Contexts, Deadline};
+use crate::launch_gate::LaunchGate;
+
+/// A block of this size or more is taken to be data.
+pub const TABLE_BYTES: u64 = 1 << 20;
+/// A copy may queue up behind a kernel that spins until the caller goes on.
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+/// One reading, of one graph's inputs.
+struct Reading<'a> {
+    contexts: &'a Contexts,
+    gate: &'a LaunchGate,
+    deadline: Deadline,
+    /// By card.
+    streams: HashMap<usize, OwnedStream>,
+    /// The addresses in each block that has been read.
+    found: HashMap<u64, Vec<u64>>,
+}
+
+/// Adds to each of `all` what its tables point into. A copy has no timeout, so another thread makes them.
+pub(super) fn follow(
+    contexts: &Arc<Contexts>,
+    gate: &'static LaunchGate,
+    mut all: Vec<Arc<Inputs>>,
+) {
+    all.retain(|inputs| !inputs.tables.lock().is_empty());
+    if all.is_empty() {
+        return;
+    }
+    let read = move |contexts: &Contexts| {
+        let mut deadline = Deadline::after(TIMEOUT);
+        // No guard is given while any thread captures.
+        let _guard = loop {
+            match contexts.use_guard() {
+                Some(guard) => break guard,
+                None if deadline.pause(contexts) => {}
+                None => return false,
+            }
+        };
+        let read_all = || {
+            let _relaxed = contexts.driver().relax();
+            let mut reading = Reading {
+                contexts,
+                gate,
+                deadline,
+                streams: HashMap::default(),
+                found: HashMap::default(),
+            };
+            all.into_iter().for_each(|inputs| reading.follow(&inputs));
+        };
+        process::in_background(read_all).is_some()
+    };
+    contexts.on_another_thread(c"ebbtide-tables", Deadline::after(TIMEOUT), read);
+}
+
+impl Drop for Reading<'_> {
+    fn drop(&mut self) {
+        for (card, stream) in self.streams.drain() {
+            let _entered = (self.contexts.any_on(card)).map(|it| self.contexts.driver().enter(it));
+            drop(stream);
+        }
+    }
+}
+
+impl Reading<'_> {
+    fn follow(&mut self, inputs: &Inputs) {
+        let mut seen = HashSet::default();
+        loop {
+            let unseen = Vec::from_iter(inputs.tables.lock().difference(&seen).copied());
+            if unseen.is_empty() {
+                return;
+            }
+            for table in unseen {
+                seen.insert(table);
+                if !self.found.contains_key(&table) {
+                    let addresses = self.read(inputs, table).unwrap_or_default();
+                    self.found.insert(table, addresses);
+                }
+                self.found[&table].iter().for_each(|&it| inputs.add(it));
+            }
+        }
+    }
+
+    /// The pooled addresses in the block at `table`.
+    fn read(&mut self, inputs: &Inputs, table: u64) -> Option<Vec<u64>> {
+        let has_time = process::is_running() && !self.deadline.remaining().is_zero();
+        let (heap, offset) = inputs.cards.heap_at(table).ok().filter(|_| has_time)?;
+        let (driver, card) = (self.contexts.driver(), heap.card());
+        let _entered = driver.enter(self.contexts.any_on(card)?).ok()?;
+        let stream = match self.streams.entry(card) {
+            Entry::Occupied(known) => known.get().get(),
+            Entry::Vacant(new) => new.insert(OwnedStream::new(driver).ok()?).get(),
+        };
+        let contents = heap.with_graph_input(offset, inputs.id, |bytes| {
+            let mut contents = (bytes < TABLE_BYTES).then(|| vec![0; bytes as usize])?;
+            let _pass = self.gate.pass();
+            // SAFETY: the block stays mapped for as long as this closure and the pass last.
+            unsafe { driver.download(&mut contents, table, stream) }.ok()?;
+            Some(contents)
+        })??;
+        let words = contents
+            .as_chunks()
+            .0
+            .iter()
+            .copied()
+            .map(u64::from_ne_bytes);
+        Some(
+            words
+                .filter(|&it| inputs.cards.heap_at(it).is_ok())
+                .collect(),
+        )
+    }
+}
