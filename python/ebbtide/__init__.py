@@ -1,6 +1,8 @@
 """GPU memory that comes back: one budget under CuPy, Numba, JAX and PyTorch.
 
 Importing this package imports no framework and touches no GPU.
+
+PYTEST_DONT_REWRITE: pytest would take it for part of the plug-in, and warn if it came first.
 """
 
 from ebbtide._api import fits, limit, set_limit, stats, trim
@@ -31,4 +33,4 @@ __all__ = [
     "why",
 ]
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

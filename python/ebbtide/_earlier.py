@@ -35,7 +35,7 @@ def _find_captures() -> None:
 
     def instances(module: str, name: str) -> list[Any]:
         kind = getattr(sys.modules.get(module), name, None)
-        return heap_scan.tracked_arrays({id(kind)}) if kind else []
+        return heap_scan.instances([id(kind)]) if kind else []
 
     torch_streams, cupy_streams = [], []
     if instances("torch.cuda", "CUDAGraph"):
@@ -73,7 +73,7 @@ def _name_arrays() -> None:
     from ebbtide._why import arrays, heap_scan
 
     readers, ranges = arrays.readers(), defaultdict(set)
-    for array in heap_scan.tracked_arrays(readers):
+    for array in heap_scan.instances(readers):
         if (reader := readers[id(type(array))]) is not arrays.torch_tensor:
             for extent in arrays.extents(reader, array):
                 if extent.address > 0 and extent.library != "PyTorch":

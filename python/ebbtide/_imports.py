@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     FindPackage = Callable[[], ModuleSpec | None]
 
-FRAMEWORKS = ("cupy", "numba.cuda", "jax", "torch")
+FRAMEWORKS = ("cupy", "numba.cuda", "jax", "torch", "rmm")
 
 
 def watch(find_package: "FindPackage | None" = None) -> None:

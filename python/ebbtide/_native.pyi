@@ -131,11 +131,23 @@ def answer(account: str) -> None:
 def failure() -> str | None:
     """The ledger's `Failure` as JSON, for the last request that found no room, if any did."""
 
+def note_search(begins: bool) -> None:
+    """Says that this thread begins or ends a search for holders."""
+
+def search_must_end() -> bool:
+    """Whether a request that lacks room is waiting for searches to let go of what they have met."""
+
+def end_searches() -> None:
+    """Ends other threads' searches, and waits for that."""
+
 def note_reported() -> None:
     """That failure has had its report, so the library prints none at exit."""
 
 def account_text(account: str) -> str:
     """An `Account` in JSON, for people. The users' text in it is escaped."""
+
+def lines_text(card: str) -> str:
+    """The table of the lines of a `CardAccount` in JSON, likewise."""
 
 def failure_text(failure: str) -> str:
     """The out-of-memory report of a `Failure` in JSON."""
@@ -145,6 +157,15 @@ def ways_out(failure: str) -> str:
 
 def mark(label: str) -> None:
     """Puts a label into the recording, if there is one. It loads no driver."""
+
+def watch(on: bool) -> None:
+    """Starts afresh to follow the blocks that any thread allocates, or stops. Loads no driver."""
+
+def close_watch() -> None:
+    """The watch takes no more blocks, and goes on following those that it has."""
+
+def watched() -> str:
+    """JSON: for each `card`, the `Line`s that the watch had `at_peak`, and those now `live`."""
 
 def when_idle(action: Callable[[], None], wait_s: float) -> bool:
     """Fences every context, and runs `action` if that completes in time. Says whether it did.
@@ -202,3 +223,28 @@ class CupyAllocator:
 
     def release_captured(self) -> None:
         """Lets go of what streams that have captured keep on the current card."""
+
+@final
+class HeapScan:
+    """Yields the objects that the collector tracks, and None whenever it has worked for a while.
+
+    `kinds` and `targets` are ids: it then yields only instances of the first, frozen ones too, or
+    only what refers to the second. It starts again after a collection, so an object may repeat.
+    """
+
+    def __new__(
+        cls, *, kinds: list[int] | None = None, targets: list[int] | None = None
+    ) -> HeapScan: ...
+    def __iter__(self) -> HeapScan: ...
+    def __next__(self) -> Any: ...
+    @property
+    def passed(self) -> list[int]:
+        """The ids of referrers that it has left out, as it does all tuples.
+
+        Another thread may be filling one, and would fail if it found a second reference to it.
+        """
+
+@final
+class IdSet:
+    def __contains__(self, identity: int, /) -> bool: ...
+    def add(self, identity: int, /) -> None: ...

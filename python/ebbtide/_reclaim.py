@@ -6,6 +6,7 @@ to run on the thread whose request was refused.
 
 import gc
 import time
+from importlib import import_module
 
 from ebbtide import _caches, _native, _pinned
 from ebbtide._messages import say_once
@@ -14,8 +15,8 @@ from ebbtide._messages import say_once
 _REQUEST_TIMEOUT_S = 4.0
 # Long enough for a fence to pass through an idle GPU. Captures cannot begin meanwhile.
 _IDLE_TIMEOUT_S = 0.005
-# The library waits 4 s for the answer.
-_EXPLAIN_TIMEOUT_S = 3.0
+# The library waits 8 s for the answer. Beside busy threads the search sleeps most of the time.
+_EXPLAIN_TIMEOUT_S = 6.0
 
 
 def empty_caches() -> bool:
@@ -42,6 +43,7 @@ def run_collector() -> None:
 
 
 def collect_garbage() -> bool:
+    _native.end_searches()
     run_collector()
     # What it has dropped may have gone to a cache, and not to the card.
     empty_caches()
@@ -72,8 +74,12 @@ def while_busy() -> bool:
 
 def explain() -> None:
     try:
-        from ebbtide._why import account
+        from ebbtide._why import budget, collector
 
-        _native.answer(account.to_json(account.take(_EXPLAIN_TIMEOUT_S)))
+        with collector.paused():
+            # From the bottom up: to import all of it at once would stall a server's request.
+            for name in budget.Pace().over(("walk", "wording", "roles", "garbage", "account")):
+                account = import_module(f"ebbtide._why.{name}")
+            _native.answer(account.to_json(account.take(_EXPLAIN_TIMEOUT_S)))
     except Exception as error:
         say_once(f"could not say what keeps memory alive: {error!r}")

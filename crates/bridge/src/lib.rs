@@ -116,7 +116,13 @@ pub enum Command {
     Failure,
     Answer(String),
     NoteReported,
+    NoteSearch(bool),
+    SearchMustEnd,
+    EndSearches,
     Mark(String),
+    Watch(bool),
+    CloseWatch,
+    Watched,
 }
 
 /// The table.

@@ -83,7 +83,7 @@ fn build() -> Result<&'static State, LoadError> {
                 state.manage(&settings);
             }
             if settings.record.is_some() {
-                ebbtide_sites::keep_whole_stacks();
+                ebbtide_sites::keep_whole_stacks(true);
                 events::set_recording(true);
             }
             for error in errors {

@@ -4,6 +4,8 @@
 mod blocks;
 mod callbacks;
 mod cupy;
+mod heap;
+mod id_set;
 mod library;
 mod streaming;
 
@@ -14,7 +16,7 @@ mod _native {
     use std::collections::BTreeMap;
 
     use ebbtide_bridge::Command;
-    use ebbtide_ledger::account::{Account, Failure};
+    use ebbtide_ledger::account::{Account, CardAccount, Failure};
     use ebbtide_settings::{Bytes, Settings, Size};
     use pyo3::prelude::*;
 
@@ -24,6 +26,10 @@ mod _native {
     use super::callbacks::{reclaim_on_this_thread, set_helper, when_idle};
     #[pymodule_export]
     use super::cupy::CupyAllocator;
+    #[pymodule_export]
+    use super::heap::HeapScan;
+    #[pymodule_export]
+    use super::id_set::IdSet;
     #[pymodule_export]
     use super::library::{Error, NoDriver, OutOfMemory, OverCap, open};
     use super::library::{ask, ask_json, timeout, valid};
@@ -58,6 +64,11 @@ mod _native {
     #[pyfunction]
     fn account_text(account: &str) -> PyResult<String> {
         Ok(valid(serde_json::from_str::<Account>(account))?.to_string())
+    }
+
+    #[pyfunction]
+    fn lines_text(card: &str) -> PyResult<String> {
+        Ok(valid(serde_json::from_str::<CardAccount>(card))?.lines_text())
     }
 
     #[pyfunction]
@@ -108,6 +119,21 @@ mod _native {
     #[pyfunction]
     fn mark(py: Python<'_>, label: &str) -> PyResult<()> {
         ask(py, Command::Mark(label.replace('\0', "\u{fffd}")))
+    }
+
+    #[pyfunction]
+    fn watch(py: Python<'_>, on: bool) -> PyResult<()> {
+        ask(py, Command::Watch(on))
+    }
+
+    #[pyfunction]
+    fn close_watch(py: Python<'_>) -> PyResult<()> {
+        ask(py, Command::CloseWatch)
+    }
+
+    #[pyfunction]
+    fn watched(py: Python<'_>) -> PyResult<String> {
+        ask_json(py, Command::Watched)
     }
 
     #[pyfunction]
@@ -218,6 +244,21 @@ mod _native {
     #[pyfunction]
     fn answer(py: Python<'_>, account: String) -> PyResult<()> {
         ask(py, Command::Answer(account))
+    }
+
+    #[pyfunction]
+    fn note_search(py: Python<'_>, begins: bool) -> PyResult<()> {
+        ask(py, Command::NoteSearch(begins))
+    }
+
+    #[pyfunction]
+    fn search_must_end(py: Python<'_>) -> PyResult<bool> {
+        ask(py, Command::SearchMustEnd)
+    }
+
+    #[pyfunction]
+    fn end_searches(py: Python<'_>) -> PyResult<()> {
+        ask(py, Command::EndSearches)
     }
 
     #[pyfunction]

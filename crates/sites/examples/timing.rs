@@ -68,6 +68,6 @@ fn main() {
         if let Some(library) = env::args().nth(1) {
             run_python(&library);
         }
-        keep_whole_stacks();
+        keep_whole_stacks(true);
     }
 }

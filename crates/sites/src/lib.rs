@@ -112,9 +112,9 @@ pub fn with_purpose(site: SiteId, purpose: &'static str) -> SiteId {
     registry::intern(stack).unwrap_or(site)
 }
 
-/// From now on whole stacks are kept, and not only enough to find the user's line.
-pub fn keep_whole_stacks() {
-    WHOLE_STACKS.store(true, Ordering::Relaxed);
+/// Whether whole stacks are kept from now on, and not only enough to find the user's line.
+pub fn keep_whole_stacks(on: bool) {
+    WHOLE_STACKS.store(on, Ordering::Relaxed);
 }
 
 /// Call before Python finalises, which frees the frames of its other threads. It waits for stack walks
@@ -142,6 +142,16 @@ pub fn has_allocated(library: &str) -> bool {
 pub fn is_allocator_of(site: SiteId, library: &str) -> bool {
     let stack = registry::stack(site);
     stack.by_allocator && stack.library() == library
+}
+
+/// Whether the block is a work space that a framework keeps for cuBLAS.
+pub fn is_work_space(site: SiteId) -> bool {
+    registry::stack(site).purpose == Some(native::CUBLAS_WORKSPACE)
+}
+
+/// Whether RMM's default resource asks, for one buffer, and not for a pool that the program chose.
+pub fn is_rmm_buffer(site: SiteId) -> bool {
+    native::has_seen_rmm() && is_allocator_of(site, native::RMM)
 }
 
 /// Symbolises a site's frames. Any thread may ask, at any later time. It may read debug information.

@@ -23,7 +23,7 @@ const SHORT_CALLS: usize = 6;
 pub struct Stack {
     /// `None` if no frame identifies one.
     pub library: Option<Arc<str>>,
-    /// Whether the request came from the library's caching allocator.
+    /// Whether the request came from the library's caching allocator, or from RMM's default resource.
     pub by_allocator: bool,
     pub purpose: Option<&'static str>,
     /// See [`crate::sample`]. The count is given as a power of two.

@@ -14,8 +14,6 @@ from ebbtide._why.roots import Roots
 from ebbtide._why.spare import Spare, Step
 from ebbtide._why.usage import Usage
 
-_MODULE = ("torch.nn.modules.module", "Module")
-_OPTIMIZER = ("torch.optim.optimizer", "Optimizer")
 # The share of the room that has to be left for even the smallest batch.
 _BATCH_SHARE = 0.05
 # Adafactor updates one parameter at a time, with up to this many temporaries of its size.
@@ -69,7 +67,7 @@ def advise(
 ) -> None:
     """Fills in the cause and the remedies. `errors` is as for `Usage`."""
     roots = Roots(errors[0], budget.pace)
-    usage = Usage(errors, roots.own_namespaces)
+    usage = Usage(errors, roots.own_namespaces, budget)
     found = spare.find(failure["card"], roots, usage, budget)
     needed_bytes = max(failure["asked_bytes"] - failure["free_bytes"], 1)
     roles = account.card_of(failure["account"], failure["card"]).get("roles") or {}
@@ -113,15 +111,15 @@ def _from_roles(
     for_a_batch = int(_BATCH_SHARE * room)
     failure["to_come_bytes"] = 0
 
-    if usage.is_inside(*_MODULE, "_apply"):
+    if usage.is_moving_a_model():
         on_host = sum(each.size_bytes for each in census.parameters.values() if each.card == -1)
         failure["to_come_bytes"] = max(on_host - asked, 0)
         return []
 
-    is_in_step = usage.is_inside(*_OPTIMIZER, "step")
+    is_in_step = usage.is_in_step()
     is_in_backward = any(frame.f_code.co_name == "backward" for frame in usage.failed)
     has_optimizer = bool(census.training)
-    will_train = has_optimizer or usage.may_backpropagate()
+    will_train = (has_optimizer or usage.may_backpropagate()) and not usage.is_evaluating()
     is_training = is_in_step or is_in_backward or (saved > 0 and will_train)
     trainable = {
         key: each
@@ -160,7 +158,7 @@ def _from_roles(
             return []
         return [[_LIGHTER] if batch_has_fitted else [_LIGHTER, _SMALLER_BATCH]]
 
-    is_in_forward = usage.is_inside(*_MODULE, "forward")
+    is_in_forward = usage.is_in_forward()
     ways: list[list[Step]] = []
     cache_bytes, is_in_a_pass = found.cache_bytes, is_in_backward or (saved and is_in_forward)
     if cache_bytes > saved and 2 * (cache_bytes + asked) >= other:

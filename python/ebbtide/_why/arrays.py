@@ -24,6 +24,7 @@ class Extent(NamedTuple):
 Reader = Callable[[Any], Iterator[Extent]]
 
 _NUMBA_DRIVER = "numba.cuda.cudadrv.driver"
+_RMM_BUFFERS = "rmm.pylibrmm.device_buffer"
 
 
 def classes() -> list[tuple[type, Reader | None]]:
@@ -37,6 +38,7 @@ def classes() -> list[tuple[type, Reader | None]]:
         (_NUMBA_DRIVER, "MemoryPointer", _numba_pointer),
         (_NUMBA_DRIVER, "OwnedPointer", _numba_pointer),
         ("jax._src.array", "ArrayImpl", _jax_array),
+        (_RMM_BUFFERS, "DeviceBuffer", _rmm_buffer),
         ("torch._C", "StorageBase", _torch_storage),
         ("torch._C", "TensorBase", torch_tensor),
     ]
@@ -131,6 +133,12 @@ def _jax_array(array: Any) -> Iterator[Extent]:
         # To ask for the address of a result that is still being computed could wait for it.
         address = shard.unsafe_buffer_pointer() if shard.is_ready() else -id(array) - number
         yield Extent("JAX", address, shard.nbytes, shard.nbytes, card)
+
+
+def _rmm_buffer(buffer: Any) -> Iterator[Extent]:
+    base = sys.modules[_RMM_BUFFERS].DeviceBuffer
+    address, size_bytes = (vars(base)[name].__get__(buffer) for name in ("ptr", "size"))
+    yield Extent("RMM", address, base.capacity(buffer), size_bytes, None)
 
 
 def torch_tensor(tensor: Any) -> Iterator[Extent]:

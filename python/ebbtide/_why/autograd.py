@@ -48,7 +48,11 @@ class Graphs:
         fields = vars(sys.modules["torch._C"].TensorBase)
         if not fields["requires_grad"].__get__(tensor) or not self._may_read():
             return None, None
-        node = fields["grad_fn"].__get__(tensor)
+        try:
+            node = fields["grad_fn"].__get__(tensor)
+        except RuntimeError:
+            # A view that was made under `no_grad`, of a tensor that has changed since.
+            return None, None
         # Any other tensor warns when it is asked for its gradient.
         has_gradient = node is None or fields["retains_grad"].__get__(tensor)
         return fields["grad"].__get__(tensor) if has_gradient else None, node

@@ -17,7 +17,7 @@ from typing import Any
 
 from ebbtide._why.objects import imported, instance_dict, text_of
 
-_IS_FUNCTION = 0x1
+IS_FUNCTION = 0x1
 _WORD_BYTES = ctypes.sizeof(ctypes.c_void_p)
 # In 3.11 and 3.12, the words of `_PyInterpreterFrame` that come before `localsplus`.
 _HEADER_WORDS = 9
@@ -41,7 +41,7 @@ def _slots(frame: FrameType, kind: Any) -> tuple[Any, int]:
 
 
 @functools.cache
-def _layout_is_known(first: object = _WORD_BYTES, second: object = _IS_FUNCTION) -> bool:
+def _layout_is_known(first: object = _WORD_BYTES, second: object = IS_FUNCTION) -> bool:
     slots, start = _slots(sys._getframe(), ctypes.c_size_t)
     return [slots[start], slots[start + 1]] == [id(first), id(second)]
 
@@ -56,7 +56,7 @@ def _slot_names(code: CodeType) -> tuple[str, ...]:
 def variables(frame: FrameType) -> list[tuple[str, Any]]:
     """A function's variables. The code of a module or a class has none."""
     code = frame.f_code
-    if not code.co_flags & _IS_FUNCTION:
+    if not code.co_flags & IS_FUNCTION:
         return []
     if sys.version_info >= (3, 13):
         return [(text_of(name), value) for name, value in frame.f_locals.items()]

@@ -8,54 +8,43 @@ one native pass over the heap, which is much cheaper than walking it.
 import gc
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain, compress, repeat, starmap
-from operator import is_, is_not
+from collections.abc import Callable, Iterable, Mapping
+from itertools import compress
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
+from ebbtide._native import HeapScan
 from ebbtide._why import arrays, frames, heap_scan
 from ebbtide._why.arrays import Extent
 from ebbtide._why.autograd import Graphs
-from ebbtide._why.budget import Budget
+from ebbtide._why.budget import Budget, Pace
 from ebbtide._why.objects import is_a
-from ebbtide._why.walk import Node, Walk
+from ebbtide._why.walk import Ids, Node, Walk
 
-# A pass cannot be interrupted, and compares each reference in the heap with each of these.
-_MOST_IN_A_PASS = 32
 _MOST_HELD = 50_000
 _NESTED_TUPLES = 3
 
 _Edges = Mapping[int, list[int]]
 
 
-def _referrers(targets: list[Any]) -> tuple[list[Any], set[int]]:
-    """What refers to them, directly or through tuples, and the ids of those tuples.
-
-    A tuple may still be being filled, so all are dropped within the one native call.
-    """
-    others: list[Any] = []
-    passed: set[int] = set()
-    levels: list[list[Any]] = [targets, *([] for _ in range(_NESTED_TUPLES + 1))]
-    results: list[list[Any]] = [[] for _ in levels[1:]]
-    steps: list[Iterator[None]] = []
-    for below, found, tuples in zip(levels, results, levels[1:], strict=False):
-        steps += [
-            map(found.extend, starmap(gc.get_referrers, filter(None, [below]))),
-            map(tuples.extend, [compress(found, map(is_, map(type, found), repeat(tuple)))]),
-            map(others.extend, [compress(found, map(is_not, map(type, found), repeat(tuple)))]),
-            map(passed.update, [map(id, tuples)]),
-        ]
-    ours = {id(others), *map(id, levels + results)}
-    any(chain(*steps, map(list.clear, levels + results)))
-    return [each for each in others if id(each) not in ours], passed
+def _referrers(targets: list[int], budget: Budget) -> tuple[list[Any], set[int]]:
+    """What refers to them, directly or through tuples, and the ids of those tuples."""
+    found: list[Any] = []
+    tuples: set[int] = set()
+    for _ in range(_NESTED_TUPLES + 1):
+        scan = HeapScan(targets=targets)
+        found += (each for each in heap_scan.within(budget, scan) if each is not found)
+        if not (targets := scan.passed):
+            break
+        tuples.update(targets)
+    return found, tuples
 
 
-def _closure(starts: Iterable[int], edges: _Edges) -> dict[int, None]:
+def _closure(starts: Iterable[int], edges: _Edges, pace: Pace) -> dict[int, None]:
     """Nearest first."""
     reached = dict.fromkeys(starts)
     order = list(reached)
-    for each in order:
+    for each in pace.over(order):
         for other in edges.get(each, ()):
             if other not in reached:
                 reached[other] = None
@@ -66,18 +55,22 @@ def _closure(starts: Iterable[int], edges: _Edges) -> dict[int, None]:
 class _Ancestry:
     """It compares reference counts, so only `held` may refer to the objects. The rest uses ids."""
 
-    def __init__(self, named: set[int]) -> None:
+    def __init__(self, named: Ids, pace: Pace) -> None:
         self.held: dict[int, Any] = {}
         self.parents: _Edges = {}
         self.children: dict[int, list[int]] = {}
-        self._named = named
+        # Where climbs have ended, at objects that a name leads to.
+        self.named_referrers: set[int] = set()
+        self._named, self._pace = named, pace
         self._climbed: set[int] = set()
 
-    def climb(self, identities: list[int]) -> None:
+    def climb(self, identities: list[int], budget: Budget) -> None:
         self._climbed.update(identities)
-        found, tuples = _referrers([self.held[each] for each in identities])
-        for each in found[:_MOST_HELD]:
-            if id(each) not in self._named and each is not self.held:
+        found, tuples = _referrers(identities, budget)
+        for each in self._pace.over(found[:_MOST_HELD]):
+            if id(each) in self._named:
+                self.named_referrers.add(id(each))
+            elif each is not self.held:
                 self.held[id(each)] = each
         self._link(tuples)
 
@@ -99,7 +92,7 @@ class _Ancestry:
     def _link(self, tuples: set[int]) -> None:
         wanted, order = tuples | self.held.keys(), list(self.held)
         parents = self.parents = defaultdict(list)
-        for parent in order:
+        for parent in self._pace.over(order):
             referents = gc.get_referents(self.held[parent])
             children = self.children[parent] = []
             for child in compress(referents, map(wanted.__contains__, map(id, referents))):
@@ -118,9 +111,9 @@ class _Ancestry:
     def next_up(self, owners: Iterable[int]) -> list[int]:
         """Where to go on climbing, for the owners that may yet turn out to be garbage."""
         unexplained = self.unexplained()
-        alive = _closure(unexplained & self._climbed, self.children)
-        above = _closure((each for each in owners if each not in alive), self.parents)
-        return [each for each in above if each in unexplained][:_MOST_IN_A_PASS]
+        alive = _closure(unexplained & self._climbed, self.children, self._pace)
+        above = _closure((each for each in owners if each not in alive), self.parents, self._pace)
+        return [each for each in above if each in unexplained]
 
 
 class _Outside(set[int]):
@@ -142,8 +135,8 @@ def _owners(
     owners: dict[int, list[Extent]] = {}
     found: dict[int, Any] = {}
     starts, gradients = [], set()
-    for each in heap_scan.tracked_arrays(readers.keys() | models):
-        if len(owners) == _MOST_HELD or budget.left_s() <= 0:
+    for each in heap_scan.within(budget, HeapScan(kinds=[*readers, *models])):
+        if len(owners) == _MOST_HELD:
             break
         if (reader := readers.get(id(type(each)))) is None:
             starts.append(each)
@@ -166,23 +159,24 @@ def _owners(
 
 
 def follow(
-    named: set[int],
+    named: Ids,
     is_open: Callable[[Extent], bool],
     found: Callable[[Extent, Node], None],
     met_owner: Callable[[Node], None],
     budget: Budget,
-) -> None:
-    """`named` has the ids of objects that a name leads to. Later stages handle unclear cases."""
-    ancestry, climbing = _Ancestry(named), budget.part(0.8)
-    owners = _owners(ancestry, is_open, climbing)
-    pass_s = 0.0
-    while (left_s := climbing.left_s()) > pass_s and len(ancestry.held) < 2 * _MOST_HELD:
-        if not (frontier := ancestry.next_up(owners)) or not budget.pace.may_scan_heap():
-            break
-        ancestry.climb(frontier)
-        pass_s = left_s - climbing.left_s()
+) -> set[int]:
+    """`named` has the ids of objects that a name leads to. Returns those that lead to the arrays.
 
-    alive = _closure(ancestry.unexplained(), ancestry.children)
+    Later stages handle unclear cases.
+    """
+    ancestry, climbing = _Ancestry(named, budget.pace), budget.part(0.8)
+    owners = _owners(ancestry, is_open, climbing)
+    while climbing.left_s() > 0 and len(ancestry.held) < 2 * _MOST_HELD:
+        if not (frontier := ancestry.next_up(owners)):
+            break
+        ancestry.climb(frontier, climbing)
+
+    alive = _closure(ancestry.unexplained(), ancestry.children, budget.pace)
     # An array that another thread has dropped meanwhile has no referrer, and is in no cycle.
     dead = {key: each for key, each in ancestry.held.items() if key not in alive}
     referrers = {key: dead[ancestry.parents[key][0]] for key in dead if key in ancestry.parents}
@@ -194,4 +188,5 @@ def follow(
         lambda extent, node: found(extent, node) if extent.address in freed else None, met_owner
     )
     walk.seen = _Outside([*dead, *map(id, filter(None, map(frames.suspended_in, dead.values())))])
-    walk.follow([heap_scan.cycles(dead.values(), referrers, set())], budget)
+    walk.follow([heap_scan.cycles(budget.pace.over(dead.values()), referrers, set())], budget)
+    return ancestry.named_referrers

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from ebbtide import _native
 from ebbtide._why import arrays, collector, garbage, heap_scan, paths, wording
 from ebbtide._why.arrays import Extent
 from ebbtide._why.budget import Budget, Pace
@@ -30,10 +31,7 @@ _MOST_FOR_A_LINE = 10
 _NOT_THE_PROGRAMS = ("library", "native", "cycle")
 
 GAVE_UP = "The search for holders ran out of time in a large heap, so some may be missing."
-WAS_BUSY = (
-    "Other threads were busy, so what would stall them was not searched: reference cycles, and "
-    "what only native code or a library's classes refer to."
-)
+INTERRUPTED = "A request for room ended the search for holders, so some may be missing."
 IN_BACKWARD = "A backward pass was running, so gradients and autograd graphs were not searched."
 
 
@@ -86,18 +84,18 @@ class _Findings:
     def flush(self, budget: Budget) -> bool:
         """Writes the holders found so far into the account, and drops all references to objects."""
         met, self._met = sorted(self._met.values(), key=lambda each: -each[0].size_bytes), {}
-        self._flushed.update(extent.address for extent, _ in met)
         groups: dict[Line, dict[tuple[Hold, ...], _Group]] = defaultdict(dict)
         unlisted = []
         for extent, holds in met:
             budget.pace.give_way()
+            self._flushed.add(extent.address)
             if claim := self.lines.claim(extent):
                 _add(groups[claim[0]], _chosen(extent, holds), claim[1])
             else:
                 unlisted.append((extent, holds))
         finished = True
         for number, (extent, holds) in enumerate(unlisted):
-            if number % 256 == 255 and budget.left_s() <= 0:
+            if number % 256 == 255 and budget.left_to_write_s() <= 0:
                 finished = False
                 break
             holds, lines = _chosen(extent, holds), self.lines.candidates(extent)
@@ -146,7 +144,7 @@ def _write(line: Line, groups: dict[tuple[Hold, ...], _Group], budget: Budget) -
     largest = sorted(groups.items(), key=lambda item: -item[1].kept_bytes)[:_MOST_FOR_A_LINE]
     for holds, group in largest:
         # Formatting a path searches each container on it.
-        if budget.left_s() <= 0:
+        if budget.left_to_write_s() <= 0:
             return False
         words = wording.together(
             [
@@ -172,15 +170,18 @@ def fill_in(account: dict[str, Any], wall_s: float, failing: BaseException | Non
 
 @contextmanager
 def searching(wall_s: float) -> Iterator[Budget]:
-    with collector.paused(), arrays.without_overrides():
-        yield Budget(WORK_S, wall_s, Pace())
+    try:
+        _native.note_search(True)
+        with collector.paused(), arrays.without_overrides():
+            yield Budget(WORK_S, wall_s, Pace())
+    finally:
+        _native.note_search(False)
 
 
 def _search(findings: _Findings, budget: Budget, failing: BaseException | None) -> list[str]:
     roots, walk = Roots(failing, budget.pace), Walk(findings.found, findings.census.meet)
-    walk.seen |= roots.excluded
+    walk.exclude(roots.excluded)
     finished = written = True
-    was_busy = False
 
     def flush() -> None:
         nonlocal written
@@ -192,17 +193,17 @@ def _search(findings: _Findings, budget: Budget, failing: BaseException | None) 
         finished &= walk.follow(groups, budget.part(share))
         flush()
 
+    def lacks_holders() -> bool:
+        return findings.lines.open_share() > _NOTABLE_SHARE * budget.pace.has_met_busy_threads
+
     def is_worth_going_on() -> bool:
-        nonlocal was_busy
-        if not findings.lines.open_share():
-            return False
-        if was_busy := was_busy or not budget.pace.may_scan_heap():
-            return findings.lines.open_share() > _NOTABLE_SHARE
-        return heap_scan.may_find_more(walk, findings.is_open, budget.part(_SCAN_SHARE))
+        return lacks_holders() and heap_scan.may_find_more(
+            walk, findings.is_open, budget.part(_SCAN_SHARE)
+        )
 
     follow(roots.of_the_program(), _PROGRAM_SHARE)
-    if (going_on := is_worth_going_on()) and not was_busy:
-        garbage.follow(
+    if going_on := is_worth_going_on():
+        referrers = garbage.follow(
             walk.seen,
             findings.is_open,
             findings.found,
@@ -210,16 +211,18 @@ def _search(findings: _Findings, budget: Budget, failing: BaseException | None) 
             budget.part(_GARBAGE_SHARE),
         )
         flush()
+        # The climb has shown which modules are likely, and those are few among thousands.
+        if going_on := is_worth_going_on():
+            follow(roots.of_libraries(among=referrers), _LIBRARY_SHARE)
     if going_on := going_on and is_worth_going_on():
         follow(roots.of_libraries(), _LIBRARY_SHARE)
-    if (going_on := going_on and is_worth_going_on()) and not was_busy:
+    if going_on := going_on and is_worth_going_on():
         follow([walk.library_code], _LIBRARY_SHARE)
-        if finished and is_worth_going_on() and not was_busy:
-            finished = heap_scan.follow_orphans(walk, budget.part(_LIBRARY_SHARE))
-            flush()
-    is_open = findings.lines.open_share() > _NOTABLE_SHARE * was_busy
+    if going_on and finished and is_worth_going_on():
+        finished = heap_scan.follow_orphans(walk, budget.part(_LIBRARY_SHARE))
+        flush()
+    is_cut_short = not written or (not finished and lacks_holders())
     return [
-        *[GAVE_UP] * (not written or (not finished and is_open)),
-        *[WAS_BUSY] * (was_busy and is_open),
+        *[INTERRUPTED if budget.pace.is_interrupted else GAVE_UP] * is_cut_short,
         *[IN_BACKWARD] * walk.graphs.met_backward,
     ]

@@ -94,6 +94,18 @@ class Position:
         later = self._reachable(self._at, name)
         return [each for each in later if (True, name) in self._accesses[each]]
 
+    def is_reading(self, name: str) -> bool:
+        """Whether the statement under way has read the variable."""
+        return name in self._read_for(self._at)
+
+    def rest_of_the_round(self) -> tuple[list[object], bool]:
+        """The operands from here to the end of the innermost loop, and whether there is a loop."""
+        jumps = range(self._at, len(self._instructions))
+        back = [(to, at) for at in jumps for to in self._next[at] if to <= self._at]
+        # A `continue` jumps to the same place as the loop's end.
+        _, end = max(back, default=(0, jumps[-1]))
+        return [each.argval for each in self._instructions[self._at : end + 1]], bool(back)
+
     def uses(self, name: str) -> bool:
         """Whether the variable's present value is an operand, or may be read again."""
         code = self._code

@@ -23,6 +23,7 @@ _LIBRARIES = {
     **dict.fromkeys(("numba", "numba_cuda"), "Numba"),
     **dict.fromkeys(("jax", "jaxlib"), "JAX"),
     "torch": "PyTorch",
+    "rmm": "RMM",
 }
 # Other packages quote these, so they count only in a framework's or a built-in exception.
 _OUT_OF_MEMORY = re.compile(

@@ -1,5 +1,6 @@
 """The out-of-memory report of a Python program."""
 
+import copy
 import json
 import sys
 import threading
@@ -8,10 +9,15 @@ from typing import Any
 from ebbtide import _native
 from ebbtide._adapters import ADAPTERS
 from ebbtide._why import account, advice, frames, holders, oom_errors
+from ebbtide._why.objects import exception_field, package_of
 from ebbtide._why.oom_errors import OomError
+from ebbtide._why.roles import Census
 
 # A framework rounds a request up by less than this, and a figure in its message down by 1% at most.
 _ROUNDING_BYTES = 32 << 20
+_ATTEMPTS = 3
+# Its trainer moves the model and the optimiser's state to the host before it passes an error on.
+_LIGHTNING = ("lightning", "pytorch_lightning")
 _FRAMEWORKS = {kind.title for kind in ADAPTERS.values()}
 _RECOVER = "This error keeps its frames' variables alive. `ebbtide.recover()` frees them."
 
@@ -34,6 +40,23 @@ def text(oom: OomError, error: BaseException) -> str:
 
 def _failure(oom: OomError, error: BaseException) -> dict[str, Any]:
     seen = _seen_by_the_library(oom)
+    # On a full card other threads' requests may end a search, and half of one misleads the advice.
+    for _ in range(_ATTEMPTS):
+        failure, census = _with_holders(oom, error, copy.deepcopy(seen))
+        if holders.INTERRUPTED not in failure["account"]["notes"] and _advise(
+            failure, error, census
+        ):
+            break
+    else:
+        failure["advice"].append(holders.INTERRUPTED)
+    if frames.shell() is not None or hasattr(sys, "ps1"):
+        failure["advice"].append(_RECOVER)
+    return failure
+
+
+def _with_holders(
+    oom: OomError, error: BaseException, seen: dict[str, Any] | None
+) -> tuple[dict[str, Any], Census]:
     held = seen["account"] if seen else json.loads(_native.account())
     census = account.complete(held, account.TIMEOUT_S, error)
     failure = seen or _from_the_exception(oom, held)
@@ -43,14 +66,25 @@ def _failure(oom: OomError, error: BaseException) -> dict[str, Any]:
     if asker["library"] in ("", "unknown"):
         asker["library"] = oom.library
     failure["account"] = held
+    entries = frames.entries(exception_field(error, "__traceback__"))
+    under_lightning = any(package_of(each.tb_frame.f_globals) in _LIGHTNING for each in entries)
+    if seen and under_lightning and (card := account.card_of(held, failure["card"])):
+        census.count_the_host_as(card)
+    return failure, census
+
+
+def _advise(failure: dict[str, Any], error: BaseException, census: Census) -> bool:
+    """False if it was interrupted, and has added nothing."""
+    advised = dict(failure)
     try:
         with holders.searching(account.TIMEOUT_S) as budget:
-            advice.advise(failure, oom_errors.up_to_the_failure(error), census, budget)
+            advice.advise(advised, oom_errors.up_to_the_failure(error), census, budget)
     except Exception as mistake:
         failure["advice"].append(f"The search for a remedy failed with {mistake!r}.")
-    if frames.shell() is not None or hasattr(sys, "ps1"):
-        failure["advice"].append(_RECOVER)
-    return failure
+        return True
+    if not budget.pace.is_interrupted:
+        failure.update(advised)
+    return not budget.pace.is_interrupted
 
 
 def _seen_by_the_library(oom: OomError) -> dict[str, Any] | None:

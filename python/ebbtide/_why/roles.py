@@ -13,8 +13,9 @@ from ebbtide._why.budget import Budget
 from ebbtide._why.objects import imported, instance_dict, is_a, text_of, type_name, values_of
 from ebbtide._why.walk import Graph, Node
 
+_OF_A_MODEL = ("parameters", "gradients", "optimizer_state")
 # A storage that has several has the first.
-ROLES = ("parameters", "gradients", "optimizer_state", "saved_activations")
+ROLES = (*_OF_A_MODEL, "saved_activations")
 _MOST_MODULES = 5
 # A module with this many children for each class among them is a stack of layers, and stays whole.
 _STACK_LAYERS = 4
@@ -80,8 +81,8 @@ class Census:
         table: Any = fields.get("_modules")
         children = list(dict.items(table)) if is_a(table, dict) else []
         path = paths.expression(node)
-        # Its class says more than the argument of a method or of a wrapper.
-        is_named = path.is_whole and path.text not in ("self", "args[0]")
+        # Its class says more than the argument of a method or of a wrapper, or a private path.
+        is_named = path.is_whole and path.text not in ("self", "args[0]") and "._" not in path.text
         self._modules[id(node[0])] = _Module(
             path.text if is_named else "",
             type_name(type(node[0])),
@@ -125,12 +126,22 @@ class Census:
                     sizes[role] += extent.size_bytes
         if not sizes.total():
             return None
-        lines = [line for line in card["sites"] if line["library"] == "PyTorch"]
-        whole_bytes = sum(line["live_bytes"] + line["spilled_bytes"] for line in lines)
         return {f"{role}_bytes": sizes[role] for role in ROLES} | {
-            "other_bytes": max(whole_bytes - sizes.total(), 0),
+            "other_bytes": max(_torchs_bytes(card) - sizes.total(), 0),
             "modules": self._largest_modules(card["card"]),
         }
+
+    def count_the_host_as(self, card: dict[str, Any]) -> None:
+        """For a model that has left the card since the failure, if it can have been on it."""
+        number, moved = card["card"], [self._storages[role] for role in _OF_A_MODEL]
+        extents = [extent for storages in moved for extent in storages.values()]
+        is_on_the_host = all(each.card == -1 for each in self.parameters.values())
+        if not is_on_the_host or sum(each.size_bytes for each in extents) > _torchs_bytes(card):
+            return
+        for storages in moved:
+            storages |= {key: each._replace(card=number) for key, each in storages.items()}
+        self.parameters = {key: it._replace(card=number) for key, it in self.parameters.items()}
+        card["roles"] = self.roles(card)
 
     def _largest_modules(self, card: int) -> list[dict[str, Any]]:
         """Whole models, but one that has most of the memory is split into its children."""
@@ -168,6 +179,11 @@ class Census:
             {"name": shown[key], "class": modules[key].kind, "size_bytes": sizes[key]}
             for key in order
         ]
+
+
+def _torchs_bytes(card: dict[str, Any]) -> int:
+    lines = [line for line in card["sites"] if line["library"] == "PyTorch"]
+    return sum(line["live_bytes"] + line["spilled_bytes"] for line in lines)
 
 
 def _is_tensor(value: object) -> bool:

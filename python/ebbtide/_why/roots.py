@@ -57,10 +57,12 @@ class Roots:
         others = map(_queue, (self.history(), self.exceptions()))
         return [names, *self._locals(the_users=True), *others]
 
-    def of_libraries(self) -> list[Queue]:
+    def of_libraries(self, among: set[int] | None = None) -> list[Queue]:
+        """`among` has the ids of the modules' namespaces that are wanted, if not all are."""
         modules: Queue = deque(
             begin_inside(Root("library", text_of(dict.get(each, "__name__"))), each)
             for each in self._libraries
+            if among is None or id(each) in among
         )
         modules.append(begin_inside(Root("library", "get_ipython()"), instance_dict(self._shell)))
         return [*self._locals(the_users=False), modules]

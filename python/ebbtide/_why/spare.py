@@ -7,7 +7,7 @@ Then each unused name is followed by itself, since all the names of a block have
 import re
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ebbtide._why import paths, wording
 from ebbtide._why.arrays import Extent
@@ -16,7 +16,7 @@ from ebbtide._why.lines import rounded
 from ebbtide._why.objects import is_a, is_a_shells, module_name, type_name
 from ebbtide._why.roots import Roots, locals_of
 from ebbtide._why.usage import Usage
-from ebbtide._why.walk import Node, Queue, Root, Walk, begin
+from ebbtide._why.walk import Ids, Node, Queue, Root, Walk, begin
 
 _MOST_STEPS = 4
 _CACHE_NAME = re.compile(r"(?i)(^|_)(past|kv)|key_values")
@@ -66,10 +66,10 @@ class _Reach:
 class _Beyond(set[int]):
     """As a walk's `seen`, it also has the members of another set, which it leaves alone."""
 
-    def __init__(self, base: set[int]) -> None:
+    def __init__(self, base: Ids) -> None:
         self._base = base
 
-    def __contains__(self, identity: object) -> bool:
+    def __contains__(self, identity: Any) -> bool:
         return identity in self._base or super().__contains__(identity)
 
 
@@ -95,7 +95,7 @@ def find(card: int, roots: Roots, usage: Usage, budget: Budget) -> Spare:
     fixed, used, unused = _sort_roots(roots, usage, budget.pace)
     changeable, droppable = ({node[0] for node, _ in queue} for queue in (used, unused))
     walk = Walk(found)
-    walk.seen |= roots.excluded | set(map(id, (*usage.frames, *usage.errors)))
+    walk.exclude((*roots.excluded, *map(id, (*usage.frames, *usage.errors))))
     finished = walk.follow([fixed], budget) and walk.follow([used], budget)
     cache_bytes, in_use = sum(cached.values()), walk.seen
     needed = set(blocks)

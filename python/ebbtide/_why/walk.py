@@ -13,8 +13,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from types import CellType, CodeType, FrameType, FunctionType, TracebackType
-from typing import Any
+from typing import Any, Protocol
 
+from ebbtide._native import IdSet
 from ebbtide._why import arrays, frames
 from ebbtide._why.autograd import Graphs
 from ebbtide._why.budget import Budget
@@ -74,6 +75,11 @@ Node = tuple[Any, "Node | None", int]
 Queue = deque[tuple[Node, "Iterator[Any] | None"]]
 
 
+class Ids(Protocol):
+    def __contains__(self, identity: int, /) -> bool: ...
+    def add(self, identity: int, /) -> None: ...
+
+
 class _Handling(enum.Enum):
     SKIP = enum.auto()
     PLAIN = enum.auto()
@@ -112,7 +118,7 @@ class Walk:
         found: Callable[[arrays.Extent, Node], None],
         met_owner: Callable[[Node], None] = lambda _: None,
     ) -> None:
-        self.seen: set[int] = set()
+        self.seen: Ids = IdSet()
         self.graphs = Graphs()
         # The libraries' classes and functions wait here until this is given to `follow`.
         self.library_code: Queue = deque()
@@ -145,6 +151,10 @@ class Walk:
             queue.clear()
         self.graphs.forget()
         return finished
+
+    def exclude(self, identities: Iterable[int]) -> None:
+        for each in identities:
+            self.seen.add(each)
 
     def matters(self, value: object) -> bool:
         return self._handling(type(value)) is not _Handling.SKIP

@@ -1,6 +1,7 @@
 """The Python line of a block is the one that the interpreter itself gives.
 
-Each CPython is laid out differently. EBBTIDE_TEST_PYTHONS names more of them to try, as PATH would.
+Each CPython is laid out differently, so the oldest and the newest whose frames are read are tried
+too. EBBTIDE_TEST_PYTHONS names more of them, as PATH would.
 """
 
 import collections
@@ -10,12 +11,13 @@ import sys
 
 import pytest
 
-from support import EBBTIDE
+from support import EBBTIDE, conda
 from support.processes import run
 from support.programs import SOURCES
 from support.sites import Recorded, live_bytes
 
 PYTHONS = [sys.executable, *filter(None, os.environ.get("EBBTIDE_TEST_PYTHONS", "").split(":"))]
+OLDEST_AND_NEWEST = ["3.10", "3.14"]
 IS_READ = """
 import sys, sysconfig
 special = any(map(sysconfig.get_config_var, ["Py_GIL_DISABLED", "Py_DEBUG"]))
@@ -75,9 +77,13 @@ def env(programs, tmp_path_factory):
     return {"PYTHONPATH": folder, "PYTHONUTF8": 1}
 
 
-@pytest.fixture(params=PYTHONS)
+@pytest.fixture(scope="module", params=PYTHONS + OLDEST_AND_NEWEST)
 def python(request):
-    return request.param
+    if request.param in PYTHONS:
+        return request.param
+    found = conda.environment(f"python={request.param}") / "bin/python"
+    assert run([found, "-c", IS_READ]).status == 0, "with this build the tests would be skipped"
+    return found
 
 
 @pytest.fixture(params=["always_on", "recorded"])

@@ -31,9 +31,9 @@ pub struct Account {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Detail {
-    /// Each card's totals.
+    /// Each card's totals, and each library's.
     Totals,
-    /// Libraries, call sites and the largest blocks too.
+    /// Call sites and the largest blocks too.
     Sites,
     /// And what keeps those blocks alive, which pauses a Python program for a moment.
     Holders,
@@ -90,6 +90,8 @@ pub struct CardAccount {
     /// What moving pages has done so far.
     #[serde(flatten)]
     pub moves: Moves,
+    /// How many requests have found no room so far, even after reclaim.
+    pub failures: u64,
     /// What the driver was seen to take for the process itself: the sum of `context`.
     pub context_bytes: u64,
     /// The driver's figure less held and context.

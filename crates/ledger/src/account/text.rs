@@ -144,6 +144,11 @@ fn state_rows(card: &CardAccount) -> Vec<Vec<String>> {
 }
 
 impl CardAccount {
+    /// The table of its largest lines.
+    pub fn lines_text(&self) -> String {
+        table(&line_rows(self, ACCOUNT_LINES), |column| column == 0).concat()
+    }
+
     /// The driver's figure for the process, or else as much of that as is known.
     pub(super) fn own_bytes(&self) -> u64 {
         (self.driver_bytes).unwrap_or(self.figures.held_bytes + self.context_bytes)
@@ -161,8 +166,7 @@ impl fmt::Display for CardAccount {
         f.write_str(&table(&state_rows(self), |column| column > 0).concat())?;
         if !self.sites.is_empty() {
             writeln!(f)?;
-            let rows = line_rows(self, ACCOUNT_LINES);
-            f.write_str(&table(&rows, |column| column == 0).concat())?;
+            f.write_str(&self.lines_text())?;
         }
         if let Some(roles) = &self.roles {
             write!(f, "\n{roles}")?;

@@ -1,4 +1,4 @@
-//! The recording format. docs/recordings.md specifies it.
+//! The recording format. This crate's README.md specifies it.
 
 mod encode;
 mod framing;
@@ -97,6 +97,8 @@ pub enum Record {
     },
     /// From the first of these on, only some events are written. It counts all that were not, so far.
     Thinned { omitted_events: u64 },
+    /// The program's exit status, some time after `End`.
+    Exit { status: u32 },
     /// Comes before the first record that uses `id`. Its frames are written as separate records.
     #[serde(skip)]
     Site { id: u32, site: Site },

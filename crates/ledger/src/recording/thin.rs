@@ -94,7 +94,10 @@ impl Thinner {
             return write(record);
         }
         match *record {
-            Record::Card { .. } | Record::Site { .. } | Record::Thinned { .. } => write(record),
+            Record::Card { .. }
+            | Record::Site { .. }
+            | Record::Thinned { .. }
+            | Record::Exit { .. } => write(record),
             Record::Allocate {
                 time_ns,
                 card,

@@ -16,11 +16,12 @@ pub const SAMPLE: u8 = 9;
 pub const END: u8 = 10;
 pub const MOVES: u8 = 11;
 pub const THINNED: u8 = 12;
+pub const EXIT: u8 = 13;
 
 /// The kind of each variant of [`Record`] but the last, in order. Postcard starts an enum with the
 /// variant's index, and the file has the kind in its place.
-pub const KINDS: [u8; 9] = [
-    CARD, ALLOCATE, FREE, FAILURE, MARK, SAMPLE, END, MOVES, THINNED,
+pub const KINDS: [u8; 10] = [
+    CARD, ALLOCATE, FREE, FAILURE, MARK, SAMPLE, END, MOVES, THINNED, EXIT,
 ];
 
 /// The encoder cuts text, stacks and commands to these, which keeps each body below 64 KiB.
@@ -111,6 +112,7 @@ fn relative_fields(record: &mut Record) -> (Option<&mut u64>, Option<[&mut u64; 
         Record::Card { .. }
         | Record::Moves { .. }
         | Record::Thinned { .. }
+        | Record::Exit { .. }
         | Record::Site { .. } => (None, None),
     }
 }

@@ -66,6 +66,7 @@ impl Position {
             Record::Card { .. }
             | Record::Moves { .. }
             | Record::Thinned { .. }
+            | Record::Exit { .. }
             | Record::Site { .. } => {}
         }
     }
@@ -104,6 +105,8 @@ pub struct FirstPass {
     origins: HashMap<(String, Option<String>, Option<u32>), u32>,
     line_numbers: HashMap<(usize, u32), usize>,
     last_failed_line: Option<usize>,
+    last_request_failed: bool,
+    has_exited_well: bool,
 }
 
 impl FirstPass {
@@ -154,6 +157,7 @@ impl FirstPass {
                 card, bytes, site, ..
             } => self.request(card, site, bytes, true)?,
             Record::Mark { label, .. } => self.marks.add(label, self.end.clock),
+            Record::Exit { status } => self.has_exited_well = status == 0,
             Record::Thinned { omitted_events } => {
                 let from_ns = self.thinning.map_or(self.end.time_ns, |it| it.from_ns);
                 self.thinning = Some(Thinned {
@@ -177,6 +181,7 @@ impl FirstPass {
             .add(&self.end.request(card_site, bytes, failed));
         (line.last, self.last_request_ns) = (self.end, self.end.time_ns);
         card_site.requests += 1;
+        self.last_request_failed = failed;
         if failed {
             self.last_failed_line = Some(card_site.line);
         } else {
@@ -245,6 +250,10 @@ impl FirstPass {
 
     /// The line whose failure ended the program's work.
     pub fn fatal_line(&self) -> Option<usize> {
+        // A status of 0 is not enough by itself: Fortran's `stop` gives that, whatever the reason.
+        if self.has_exited_well && !self.last_request_failed {
+            return None;
+        }
         self.last_failed_line.filter(|&line| {
             let pattern = &self.lines[line].pattern;
             pattern.last_failed && self.end.clock - pattern.last_clock <= LAST_REQUESTS

@@ -24,13 +24,25 @@ pub enum Owner {
     Package,
 }
 
+/// The path from its package's folder on, with a leading slash. The folders above say nothing: an
+/// environment may well lie in `/opt/torch`.
+fn installed_path(frame: &Frame) -> Option<&str> {
+    let after = |site| frame.file.rfind(site).map(|it| it + str::len(site) - 1);
+    let start = after("/site-packages/").or_else(|| after("/dist-packages/"))?;
+    Some(&frame.file[start..])
+}
+
 fn is_installed(frame: &Frame) -> bool {
-    frame.file.contains("/site-packages/") || frame.file.contains("/dist-packages/")
+    installed_path(frame).is_some()
+}
+
+pub(super) fn own_path(frame: &Frame) -> &str {
+    installed_path(frame).unwrap_or(&frame.file)
 }
 
 impl Owner {
     pub fn of(frame: &Frame) -> Self {
-        let (file, function) = (frame.file.as_str(), frame.function.as_str());
+        let (file, function) = (own_path(frame), frame.function.as_str());
         let name = function.rsplit('.').next().unwrap_or_default();
         if !frame.module.is_empty() || file.is_empty() {
             Self::Native

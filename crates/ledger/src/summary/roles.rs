@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::frames::own_path;
 use crate::Frame;
 
 /// A part of training.
@@ -24,7 +25,7 @@ impl Role {
     /// The role of what is allocated under this frame, unless a frame inside it has another.
     pub(super) fn under(frame: &Frame) -> Option<Self> {
         let name = frame.function.rsplit('.').next().unwrap_or_default();
-        let in_torch = frame.file.rsplit_once("/torch/").map_or("", |it| it.1);
+        let in_torch = own_path(frame).rsplit_once("/torch/").map_or("", |it| it.1);
         let in_modules = in_torch.starts_with("nn/modules/");
         match name {
             "from_pretrained" => Some(Self::Parameters),

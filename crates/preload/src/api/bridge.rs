@@ -12,14 +12,14 @@ use ebbtide_sites::Framework;
 
 use super::abi::{self, EBBTIDE_INVALID_ARGUMENT, EBBTIDE_UNAVAILABLE};
 use super::status::{self, Failed, card_or_all, fail, guarded, started};
-use crate::frameworks::{AnyThread, python, torch};
+use crate::frameworks::{AnyThread, python, searches, torch};
 use crate::hooks::alloc;
 use crate::load;
 use crate::report::failure::{self, Told};
-use crate::report::{account, exit_report};
+use crate::report::{account, exit_report, watched};
 use crate::state::{self, State};
 use crate::tracking::events::{self, AllocEvent};
-use crate::tracking::recorder;
+use crate::tracking::{recorder, watch};
 
 static BRIDGE: Bridge = Bridge {
     last_error: abi::ebbtide_last_error,
@@ -162,7 +162,13 @@ fn perform(command: Command) -> Result<String, Failed> {
         Command::Failure => answer = json(failure::last()),
         Command::Answer(account) => python::answer(serde_json::from_str(&account).ok()),
         Command::NoteReported => exit_report::withdraw(),
+        Command::NoteSearch(begins) => searches::note(begins),
+        Command::SearchMustEnd => answer = json(searches::must_end()),
+        Command::EndSearches => _ = searches::end(|| false),
         Command::Mark(label) => recorder::mark(&label),
+        Command::Watch(on) => watch::set(on),
+        Command::CloseWatch => watch::close(),
+        Command::Watched => answer = json(watched::cards()),
     }
     Ok(answer)
 }

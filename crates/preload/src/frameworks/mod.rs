@@ -1,6 +1,7 @@
 //! The frameworks in the process, which cache memory themselves.
 
 pub mod python;
+pub mod searches;
 pub mod torch;
 
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -15,13 +15,14 @@ use ebbtide_manager::{Demand, STAGE_TIMEOUT};
 use ebbtide_os::process;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use super::searches;
 use crate::state;
 use crate::tracking::recorder;
 
 /// How long the helper gets to take the GIL. If the asking thread holds it, this is wasted.
 const START_TIMEOUT: Duration = Duration::from_secs(1);
 /// Enough for a search of the heap, which bounds itself.
-const EXPLAIN_TIMEOUT: Duration = Duration::from_secs(4);
+const EXPLAIN_TIMEOUT: Duration = Duration::from_secs(8);
 
 struct RequestQueue {
     callback: Option<Callback>,
@@ -146,6 +147,7 @@ pub extern "C" fn set_helper(callback: Option<Callback>) {
     if callback.is_none() && !process::is_fork() {
         ebbtide_sites::python_is_ending();
         recorder::exiting();
+        searches::end(|| false);
         CHANGED.wait_while_for(&mut QUEUE.lock(), |queue| queue.calling, STAGE_TIMEOUT);
     }
 }
@@ -229,22 +231,35 @@ fn holds_the_gil() -> bool {
     }
 }
 
+/// Says whether a search may have let go of anything. With the GIL, `collect_garbage` does this.
+fn end_searches(demand: Demand) -> bool {
+    matches!(demand, Demand::Caches | Demand::Garbage) && searches::end(holds_the_gil)
+}
+
 /// As [`give_back`], for a thread that holds no allocator's lock, though it may hold others. So it
 /// never waits for the GIL, but if it has that already, the helper could not run.
 pub fn give_back_unlocked(demand: Demand) -> bool {
     let capturing = state::built().is_some_and(|it| it.engine.contexts().is_capturing());
     let callback = (has_helper() && !capturing).then(|| QUEUE.lock().callback);
-    match (callback.flatten(), demand) {
+    let has_ended = end_searches(demand);
+    let has_run = match (callback.flatten(), demand) {
         (Some(callback), Demand::Caches | Demand::Garbage) if holds_the_gil() => {
             callback(Task::GiveBack(demand), at_once)
         }
         (Some(_), Demand::Caches | Demand::Garbage) => ask_the_helper(demand, false),
         _ => false,
-    }
+    };
+    has_ended || has_run
 }
 
 /// See [`ebbtide_manager::Frameworks::give_back`].
 pub fn give_back(demand: Demand, inside_torch: bool) -> bool {
+    // A search could not free a tensor while PyTorch's lock is held.
+    let has_ended = !inside_torch && end_searches(demand);
+    call_or_ask(demand, inside_torch) || has_ended
+}
+
+fn call_or_ask(demand: Demand, inside_torch: bool) -> bool {
     if let Some(callback) = ON_THIS_THREAD.get().filter(|_| !inside_torch) {
         // The promise does not cover requests that finalisers and frameworks make meanwhile.
         on_this_thread(None);

@@ -17,6 +17,7 @@ use crate::frameworks::python;
 use crate::frameworks::torch::{self, PrivatePool};
 use crate::load;
 use crate::state::State;
+use crate::tracking::events;
 
 /// The library of a block whose site is not known.
 const UNKNOWN: &str = "unknown";
@@ -140,6 +141,10 @@ fn of_card(
     let shares = shares(&stats, &snapshot, driver_cached_bytes);
     let mut figures = Figures::default();
     shares.values().for_each(|&share| figures += share);
+    let mut libraries: Vec<_> = (shares.into_iter())
+        .map(|(library, figures)| Library { library, figures })
+        .collect();
+    libraries.sort_by_key(|each| Reverse(each.figures.held_bytes + each.figures.spilled_bytes));
     let context_bytes = reading.overhead.total_bytes();
     let sources = match detail {
         Detail::Totals => Default::default(),
@@ -153,20 +158,16 @@ fn of_card(
         limit_bytes: Some(stats.limit_bytes).filter(|&limit| limit != NO_LIMIT),
         figures,
         moves: (&stats).into(),
+        failures: events::failures_on(device.index()),
         context_bytes,
         unexplained_bytes: (reading.driver_bytes)
             .map(|own| own as i64 - (figures.held_bytes + context_bytes) as i64),
         driver_bytes: reading.driver_bytes,
         context: super::context::by_cause(&reading.overhead, &sources),
+        libraries,
         ..CardAccount::default()
     };
     if detail != Detail::Totals {
-        account.libraries = (shares.into_iter())
-            .map(|(library, figures)| Library { library, figures })
-            .collect();
-        account
-            .libraries
-            .sort_by_key(|each| Reverse(each.figures.held_bytes + each.figures.spilled_bytes));
         (account.sites, account.blocks) = lines(&snapshot);
     }
     Ok(account)
@@ -219,7 +220,7 @@ fn shares(
 }
 
 /// Stacks that lead to one line of the user's are one line of the account.
-fn lines(snapshot: &Snapshot) -> (Vec<Line>, Vec<Block>) {
+pub(super) fn lines(snapshot: &Snapshot) -> (Vec<Line>, Vec<Block>) {
     let mut merged: HashMap<Origin, (Line, Vec<SiteId>)> = HashMap::default();
     for (&site, totals) in &snapshot.sites {
         let (line, sites) = merged.entry(origin(site)).or_default();

@@ -32,7 +32,7 @@ static ABORT_BEFORE: OnceLock<libc::sigaction> = OnceLock::new();
 static REAL_EXIT: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 
 unsafe extern "C" {
-    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), data: *mut c_void) -> c_int;
+    pub fn on_exit(handler: extern "C" fn(c_int, *mut c_void), data: *mut c_void) -> c_int;
 }
 
 fn now_ms() -> u64 {

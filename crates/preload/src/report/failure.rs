@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::{account, exit_report};
 use crate::frameworks::{python, torch};
 use crate::state::State;
-use crate::tracking::{events, recorder};
+use crate::tracking::events;
 
 const REPEAT_WITHIN: Duration = Duration::from_secs(1);
 
@@ -63,7 +63,7 @@ pub fn note(state: &'static State, shortage: &Shortage, site: SiteId, told: Told
         && (1..=of_torch(&failure).cached_bytes).contains(&failure.missing_bytes());
     if !will_recover {
         if !is_repeat {
-            recorder::failed(state, card, bytes, site);
+            events::failed(state, card, bytes, site);
         }
         events::note_short();
     }

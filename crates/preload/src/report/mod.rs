@@ -8,3 +8,4 @@ pub mod exit_report;
 pub mod failure;
 pub mod snapshot;
 pub mod spill_summary;
+pub mod watched;

@@ -6,6 +6,7 @@ pub mod pages;
 pub mod pinned;
 pub mod recorder;
 mod scan;
+pub mod watch;
 
 use ebbtide_sites::SiteId;
 

@@ -10,10 +10,20 @@ use parking_lot::Mutex;
 
 use super::scan;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    /// The driver has allocated it, so it is plain memory.
+    Allocated,
+    /// It may be a device's registers, which a read can change.
+    Unknown,
+}
+
+type Entry = (PinnedBlock, SiteId, Origin);
+
 #[derive(Default)]
 pub struct Pinned {
     /// By address.
-    blocks: Mutex<BTreeMap<u64, (PinnedBlock, SiteId)>>,
+    blocks: Mutex<BTreeMap<u64, Entry>>,
     /// Their sum, which a fork can read too.
     bytes: AtomicU64,
 }
@@ -26,7 +36,19 @@ impl Pinned {
     pub fn bytes_at(&self, addresses: &[u64]) -> u64 {
         let blocks = self.blocks.lock();
         let found = addresses.iter().filter_map(|address| blocks.get(address));
-        found.map(|(block, _)| block.bytes).sum()
+        found.map(|(block, ..)| block.bytes).sum()
+    }
+
+    /// Shows `read` the block that contains an address, if it is plain memory. No free begins meanwhile.
+    pub fn with_block_at(&self, address: u64, read: impl FnOnce(&PinnedBlock)) {
+        let blocks = self.blocks.lock();
+        let before = blocks.range(..=address).next_back().map(|it| it.1);
+        let before = before
+            .filter(|it| it.2 == Origin::Allocated)
+            .map(|it| &it.0);
+        if let Some(block) = before.filter(|it| address - it.address < it.bytes) {
+            read(block);
+        }
     }
 
     /// The size and site of each block.
@@ -36,9 +58,12 @@ impl Pinned {
         all
     }
 
-    pub fn insert(&self, block: PinnedBlock, site: SiteId) {
+    pub fn insert(&self, block: PinnedBlock, origin: Origin, site: SiteId) {
         self.bytes.fetch_add(block.bytes, Ordering::Relaxed);
-        let stale = self.blocks.lock().insert(block.address, (block, site));
+        let stale = self
+            .blocks
+            .lock()
+            .insert(block.address, (block, site, origin));
         self.uncount(stale);
     }
 
@@ -47,12 +72,15 @@ impl Pinned {
         let mut blocks = self.blocks.lock();
         if !blocks.contains_key(&block.address) && is_there() {
             self.bytes.fetch_add(block.bytes, Ordering::Relaxed);
-            blocks.insert(block.address, (block, ebbtide_sites::earlier(None)));
+            blocks.insert(
+                block.address,
+                (block, ebbtide_sites::earlier(None), Origin::Unknown),
+            );
         }
     }
 
-    fn uncount(&self, entries: impl IntoIterator<Item = (PinnedBlock, SiteId)>) {
-        let bytes = entries.into_iter().map(|(block, _)| block.bytes).sum();
+    fn uncount(&self, entries: impl IntoIterator<Item = Entry>) {
+        let bytes = entries.into_iter().map(|(block, ..)| block.bytes).sum();
         self.bytes.fetch_sub(bytes, Ordering::Relaxed);
     }
 
@@ -67,7 +95,7 @@ impl Pinned {
         }
         self.uncount(entry);
         // It may have been adopted while it was being freed.
-        if (blocks.get(&address)).is_some_and(|&(_, site)| ebbtide_sites::is_earlier(site)) {
+        if (blocks.get(&address)).is_some_and(|&(_, site, _)| ebbtide_sites::is_earlier(site)) {
             self.uncount(blocks.remove(&address));
         }
         result

@@ -8,6 +8,7 @@ pub const JAX: &str = "JAX";
 pub const NUMBA: &str = "Numba";
 pub const NVIDIA_FORTRAN: &str = "NVIDIA Fortran runtime";
 pub const PYTORCH: &str = "PyTorch";
+pub const RMM: &str = "RMM";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -54,7 +55,7 @@ const BY_NAME: &[(Role, &[&str])] = &[
     (Role::Library("NPP"), &["libnpp"]),
     (Role::Library("nvJPEG"), &["libnvjpeg"]),
     (Role::Library("NVSHMEM"), &["libnvshmem"]),
-    (Role::Library("RMM"), &["librmm."]),
+    (Role::Library(RMM), &["librmm."]),
     (Role::Library("TensorRT"), &["libnvinfer"]),
     (Role::Library("UCX"), &["libucp.", "libuct.", "libuct_", "libucm.", "libucm_", "libucs."]),
     (Role::Library(NVIDIA_FORTRAN), &[
@@ -67,6 +68,7 @@ const BY_NAME: &[(Role, &[&str])] = &[
 const BY_FOLDER: &[(Role, &[&str])] = &[
     (Role::PassThrough, &["/cuda/bindings/", "/cuda/core/", "/cupy_backends/", "/ebbtide/_native.", "/lib-dynload/"]),
     (Role::Framework(CUPY), &["/cupy/cuda/", "/cupy/_core/", "-packages/cupy/", "-packages/cupyx/"]),
+    (Role::Library(RMM), &["/rmm/pylibrmm/", "/rmm/librmm/"]),
     (Role::Framework(NUMBA), &["-packages/numba/", "-packages/numba_cuda/"]),
     (Role::Framework(JAX), &["/jaxlib/", "/jax_plugins/", "-packages/jax_cuda"]),
 ];

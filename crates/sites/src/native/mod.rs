@@ -9,12 +9,13 @@ use ebbtide_ledger::Site;
 
 use crate::registry::{self, Stack};
 use crate::{SiteId, python};
-pub use libraries::{CUPY, JAX, NUMBA, NVIDIA_FORTRAN, PYTORCH, Role, is_loaded};
-pub use module::Module;
+pub use libraries::{CUPY, JAX, NUMBA, NVIDIA_FORTRAN, PYTORCH, RMM, Role, is_loaded};
+pub use module::{Module, has_seen_rmm};
 use unwind::{Rules, Walk};
 use unwind_cache::UnwindCache;
 
-const CUBLAS_WORKSPACE: &str = "cuBLAS work space";
+pub const CUBLAS_WORKSPACE: &str = "cuBLAS work space";
+const RMM_POOL: &str = "RMM's own pool";
 
 const MAX_FRAMES: usize = 160;
 /// Calls that may be the user's. Unoptimised Thrust puts about twenty under the user's own.
@@ -97,7 +98,7 @@ fn read(walk: &mut Walk, whole: bool, is_tensor: bool) -> (Stack, bool) {
             Role::Other => &module.name,
             Role::Library(name) | Role::Framework(name) | Role::Allocator(name) => name,
         };
-        stack.by_allocator |= stack.library.is_none() && matches!(module.role, Role::Allocator(_));
+        stack.by_allocator |= stack.library.is_none() && module.is_an_allocator();
         let requester = stack.library.get_or_insert_with(|| library.into());
         // A framework keeps its handles on purpose. One that the program makes may well be a leak.
         let keeps_a_handle =
@@ -106,6 +107,9 @@ fn read(walk: &mut Walk, whole: bool, is_tensor: bool) -> (Stack, bool) {
             || (**requester == *PYTORCH && module.allocates_cublas_workspace(call.address))
         {
             stack.purpose = Some(CUBLAS_WORKSPACE);
+        }
+        if module.grows_rmm_pool(call.address) {
+            (stack.purpose, stack.by_allocator) = (Some(RMM_POOL), false);
         }
         match module.role {
             Role::Framework(_) if under_python => {

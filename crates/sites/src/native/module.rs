@@ -6,11 +6,12 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, ptr};
 
 use ebbtide_os::Image;
 
-use super::{PYTORCH, Role, libraries};
+use super::{PYTORCH, RMM, Role, libraries};
 use crate::lock::Lock;
 use crate::python;
 
@@ -24,6 +25,21 @@ const CUBLAS_WORKSPACE_ALLOCATORS: [&CStr; 3] = [
     c"_ZN2at4cuda22getCUDABlasLtWorkspaceEv",
 ];
 
+/// Parts of the mangled names of RMM's resources that cut up large blocks of their upstream's. The
+/// whole names have RMM's version in them.
+const RMM_SUBALLOCATORS: [&str; 3] = [
+    "pool_memory_resource",
+    "fixed_size_memory_resource",
+    "global_arena",
+];
+
+static SEEN_RMM: AtomicBool = AtomicBool::new(false);
+
+/// Whether any stack has had a frame of RMM's. It spares other programs the registry's lock.
+pub fn has_seen_rmm() -> bool {
+    SEEN_RMM.load(Ordering::Relaxed)
+}
+
 pub struct Module {
     /// Its file's name.
     pub name: String,
@@ -34,6 +50,7 @@ pub struct Module {
     file: PathBuf,
     version: Option<Version>,
     workspace_allocators: Vec<Range<u64>>,
+    rmm_suballocators: Vec<Range<u64>>,
     loaded_as: (CString, Vec<Range<usize>>),
 }
 
@@ -78,8 +95,19 @@ impl Module {
         } else {
             libraries::role(&shown)
         };
-        let allocators = CUBLAS_WORKSPACE_ALLOCATORS.iter();
+        SEEN_RMM.fetch_or(role == Role::Library(RMM), Ordering::Relaxed);
         let in_file = |address: usize| address.wrapping_sub(image.bias()) as u64;
+        let code_of = |name| (image.symbol(name)).map(|it| in_file(it.start)..in_file(it.end));
+        let workspace_allocators = (CUBLAS_WORKSPACE_ALLOCATORS.into_iter())
+            .filter(|_| role == Role::Framework(PYTORCH))
+            .filter_map(code_of);
+        let rmm_suballocators = (image.exported_names())
+            .take_while(|_| role == Role::Library(RMM))
+            .filter(|name| {
+                let name = name.to_string_lossy();
+                RMM_SUBALLOCATORS.iter().any(|part| name.contains(part))
+            })
+            .filter_map(code_of);
         Self {
             name: name.into(),
             role,
@@ -87,11 +115,8 @@ impl Module {
             is_installed: !is_program && libraries::is_installed(&shown),
             version: version(&file),
             file,
-            workspace_allocators: allocators
-                .filter(|_| role == Role::Framework(PYTORCH))
-                .filter_map(|name| image.symbol(name))
-                .map(|range| in_file(range.start)..in_file(range.end))
-                .collect(),
+            workspace_allocators: workspace_allocators.collect(),
+            rmm_suballocators: rmm_suballocators.collect(),
             loaded_as,
         }
     }
@@ -105,6 +130,15 @@ impl Module {
         self.workspace_allocators
             .iter()
             .any(|f| f.contains(&address))
+    }
+
+    /// Before 26.06, RMM's pools were compiled into its callers, and cannot be told from its buffers.
+    pub fn is_an_allocator(&self) -> bool {
+        matches!(self.role, Role::Allocator(_)) || !self.rmm_suballocators.is_empty()
+    }
+
+    pub fn grows_rmm_pool(&self, address: u64) -> bool {
+        self.rmm_suballocators.iter().any(|f| f.contains(&address))
     }
 }
 

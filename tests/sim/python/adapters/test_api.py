@@ -48,7 +48,7 @@ def test_install_starts_no_driver_or_thread_and_speaks_once(python):
         assert ebbtide.stats().limit_bytes == 512 * MIB
     """
     assert python.plain(program).messages == [
-        "ebbtide: managing CuPy, Numba, JAX and PyTorch once imported (pool: auto)"
+        "ebbtide: managing CuPy, Numba, JAX, PyTorch and RMM once imported (pool: auto)"
     ]
 
 
@@ -60,7 +60,9 @@ def test_install_says_what_it_came_too_late_for(python):
         ebbtide.install(pool="all")
         assert jax.start()["allocator"] == "default"
     """).messages
-    assert managing == "ebbtide: managing CuPy and PyTorch; Numba once imported (pool: auto)"
+    assert managing == (
+        "ebbtide: managing CuPy and PyTorch; Numba and RMM once imported (pool: auto)"
+    )
     assert backend.startswith("ebbtide: JAX: its backend has started")
     assert option.startswith("ebbtide: install() came too late to set pool")
 

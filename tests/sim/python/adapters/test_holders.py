@@ -4,6 +4,8 @@ import textwrap
 
 import pytest
 
+from support.wheel import COMMAND
+
 FIRST_LINES = """
 import collections, functools, weakref
 import cupy, ebbtide
@@ -280,7 +282,7 @@ def test_a_busy_thread_is_not_disturbed(check):
 def test_a_cycle_is_named_where_libraries_have_too_much_to_search(check):
     check("""
         from ebbtide._why import holders as search
-        search.Roots.of_libraries = lambda _: 1 / 0
+        search.Roots.of_libraries = lambda *_, **__: 1 / 0
         gc.disable()
         Cycle([({"x": (array(),)},) for _ in range(100)])
         kept_by("cycle", "a reference cycle, as `Cycle.payload` (100 arrays)", "Run `gc.collect()`")
@@ -317,7 +319,7 @@ def test_a_shell_outside_site_packages_is_not_the_users_code(check):
 def test_libraries_are_not_searched_for_memory_that_no_array_refers_to(check):
     check("""
         from ebbtide._why import holders as search
-        search.Roots.of_libraries = lambda _: 1 / 0
+        search.Roots.of_libraries = lambda *_, **__: 1 / 0
         data, only_in_native_code = array(), malloc(MIB)
         kept_by("global", "global `data`", "Delete `data`")
         notes = ebbtide.why()["notes"]
@@ -325,29 +327,96 @@ def test_libraries_are_not_searched_for_memory_that_no_array_refers_to(check):
     """)
 
 
-def test_a_large_heap_is_not_scanned_while_another_thread_is_busy(check):
+def test_everything_is_found_beside_a_busy_thread_with_no_pass_that_would_stall_it(check):
     check("""
-        from ebbtide._why import budget, holders as search
+        from ebbtide._why import account
+        account.TIMEOUT_S = 50
         gc.disable()
-        budget._SMALL_HEAP_BLOCKS = 0
         data, dropped = array(), Cycle(array())
         cupy.plans.append(array())
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object([array()]))
         del dropped
-        def kinds(account):
-            return {it["kind"] for line in account["cards"][0]["sites"] for it in line["kept_by"]}
+        def spin():
+            while True:
+                time.sleep(0.001), sum(range(10_000))
+        passes = []
+        sys.addaudithook(lambda event, _: event in WHOLE_HEAP and passes.append(event))
+        WHOLE_HEAP = ("gc.get_objects", "gc.get_referrers")
+        threading.Thread(target=spin, daemon=True).start()
+        found = holders()
+        assert {it["kind"] for it in found} == {"global", "library", "cycle", "native"}, found
+        assert not passes
+    """)
 
-        # Each reading of the other threads' processor time is a second more than the last.
-        budget._others_s = iter(range(1 << 40)).__next__
-        scans, done = [], threading.Event()
-        passes = ("gc.get_objects", "gc.get_referrers")
-        sys.addaudithook(lambda event, _: event in passes and scans.append(event))
-        threading.Thread(target=done.wait, daemon=True).start()
-        account = ebbtide.why()
-        assert kinds(account) == {"global", "library"} and search.WAS_BUSY in account["notes"]
-        assert not scans
 
-        budget._others_s = lambda: 0
-        account = ebbtide.why()
-        assert kinds(account) == {"global", "library", "cycle"} and scans
-        assert search.WAS_BUSY not in account["notes"]
+def test_a_scan_of_the_heap_misses_nothing_whatever_happens_between_its_steps(check):
+    check("""
+        from ebbtide._native import HeapScan
+        class Sought: pass
+        gc.disable()
+        long_run = [[] for _ in range(20_000)]
+        for between in (gc.collect, lambda: gc.collect(0), lambda: gc.collect(1), gc.freeze):
+            sought, dropped = [], []
+            for generation in (2, 1, 0, None):
+                for _ in range(20):
+                    sought.append(Sought())
+                    dropped += ([] for _ in range(1000))
+                generation is None or gc.collect(generation)
+            found, pauses = set(), 0
+            for each in HeapScan(kinds=[id(Sought)]):
+                found.add(id(each))
+                pauses += each is None
+                if len(found) == 10 and dropped:
+                    dropped.clear()
+                    between()
+            assert found >= set(map(id, sought)), between
+            assert pauses
+    """)
+
+
+def test_a_list_that_native_code_is_still_filling_is_left_alone(check):
+    check("""
+        ctypes.pythonapi.PyList_New.restype = ctypes.c_void_p
+        unfinished = ctypes.c_void_p(ctypes.pythonapi.PyList_New(ctypes.c_ssize_t(2)))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object([array()]))
+        kept_by("native", "native code or an unfinished expression, as `list[0]`", None)
+    """)
+
+
+def test_what_the_program_does_to_the_collector_during_a_search_stands(check):
+    check("""
+        from ebbtide._why import holders as search
+        data, usual, follow = array(), gc.get_threshold(), search.Walk.follow
+        def meanwhile(action):
+            search.Walk.follow = lambda *all: (on_a_thread(action), follow(*all))[1]
+            kept_by("global", "global `data`", "Delete `data`")
+        meanwhile(gc.disable)
+        assert not gc.isenabled() and gc.get_threshold() == usual
+        meanwhile(lambda: gc.set_threshold(12345))
+        assert gc.get_threshold() == (12345, *usual[1:])
+    """)
+
+
+@pytest.mark.parametrize("asker", ["ebbtide.why()", "from_outside()"])
+@pytest.mark.parametrize("request_", ["array(600)", "malloc(600 * MIB)"])
+def test_a_request_gets_what_the_program_has_dropped_during_a_search(check, asker, request_):
+    check(f"""
+        import subprocess
+        from ebbtide._why import holders as search
+        def from_outside():
+            command = [{str(COMMAND)!r}, "why", str(os.getpid())]
+            return subprocess.run(command, capture_output=True, text=True).stdout
+        data, has_met, flush, answers = array(600), threading.Event(), search.Census.flush, []
+        def lingering(census, graphs, budget):
+            has_met.set()
+            while budget.left_s() > 0:
+                pass
+            flush(census, graphs, budget)
+        search.Census.flush = lingering
+        thread = threading.Thread(target=lambda: answers.append(str({asker})))
+        thread.start(); has_met.wait()
+        del data
+        {request_}
+        thread.join()
+        assert "600.0 MiB" in answers[0] and "kept by global `data`" in answers[0], answers
     """)

@@ -46,11 +46,33 @@ def test_what_is_not_needed_again_is_named(python, text, expected):
         "def f():\n x = array()\n g = lambda: x\n use()\n g()\nf()",
         "x = [array()]\ntrainer = {'model': x}\nuse(trainer)",
         "x = array(); head = x[:9]\nuse()\nprint(x, head)",
+        # As if from an earlier cell of a notebook.
+        "(lambda: exec('steps = [lambda: x]', globals()))()\nx = array()\nuse()\nsteps[0]()",
         "x = array(100); y = array()\nuse(y)",
     ],
 )
 def test_what_is_in_use_or_too_small_is_not(python, text):
     assert advice(python, text).startswith("Free some of it first, or run with --spill")
+
+
+@pytest.mark.parametrize(
+    ("interrupted", "expected"),
+    [("{1}", "Delete `x` first"), ("{2}", "Delete `x` first"), ("range(99)", "Free some of it")],
+)
+def test_advice_never_comes_from_an_interrupted_search(python, interrupted, expected):
+    text = f"""
+        from ebbtide._why import budget
+        searches, begin = [], budget.Pace.__init__
+        def beginning(pace):
+            begin(pace)
+            searches.append(None)
+            pace.is_interrupted = len(searches) in {interrupted}
+        budget.Pace.__init__ = beginning
+        x = array()
+        use()
+    """
+    said = advice(python, text)
+    assert said.startswith(expected) and ("ended the search" in said) == ("Free" in expected)
 
 
 def test_why_gives_its_remedies(python):

@@ -41,6 +41,16 @@ def test_roles_agree_with_the_tensors_and_count_a_storage_once(torch):
     torch.under_run(program(text)).passed_quietly()
 
 
+def test_a_model_behind_private_attributes_goes_by_its_class(torch):
+    torch.under_run("""
+        from training import *
+        class Trainer: pass
+        trainer = Trainer()
+        trainer._connector = [Model(1)]
+        assert ebbtide.why()["cards"][0]["roles"]["modules"][0]["name"] == "Model.layers"
+    """)
+
+
 def test_training_gets_advice_from_the_cause(torch):
     text = """
         # The optimiser's state does not fit.
@@ -93,6 +103,75 @@ def test_training_gets_advice_from_the_cause(torch):
     outcome = torch.under_run(program(text), fresh=True)
     spill_bytes = json.loads(outcome.stdout.removesuffix("ok\n"))
     torch.under_run(program("train(300, 1)"), spill=f"{spill_bytes}B")
+
+
+def test_a_pass_in_an_optimisers_closure_is_not_taken_for_its_step(torch):
+    text = """
+        def train_as_lightning_does(batch_mib):
+            model = Model(20)
+            optimizer = torch.optim.AdamW(model.parameters())
+            for size_mib in (1, batch_mib):
+                optimizer.step(lambda: model(batch(size_mib)).sum().backward())
+        report, ways = advice_for(lambda: train_as_lightning_does(32))
+        assert ways[0] == [("smaller_batch",)], report
+        train_as_lightning_does(16)
+    """
+    torch.under_run(program(text), fresh=True)
+
+
+def test_a_model_that_lightning_has_taken_off_the_card_still_counts(torch):
+    text = """
+        library = {"__name__": "lightning.trainer", "__file__": "/site-packages/lightning.py"}
+        source = "def fit(model, step):\\n try: step()\\n finally: model.cpu()"
+        exec(source, library)
+        def main():
+            model = Model(30)
+            optimizer = torch.optim.AdamW(model.parameters())
+            library["fit"](model, lambda: optimizer.step(lambda: model(batch(3)).sum().backward()))
+        report, ways = advice_for(main)
+        assert "30.0 MiB parameters" in report, report
+        assert ways[0] == [("lighter_optimizer",), ("smaller_batch",)], report
+    """
+    torch.under_run(program(text), fresh=True, limit="160MiB")
+
+
+def test_an_evaluation_between_epochs_needs_no_graph(torch):
+    text = """
+        def fit(mode=torch.enable_grad, training_mib=1):
+            model = Model(1).eval()
+            optimizer = torch.optim.SGD(model.parameters())
+            for _ in range(2):
+                for _ in range(2):
+                    model(batch(training_mib)).sum().backward()
+                    optimizer.step()
+                total = 0
+                with mode():
+                    for _ in range(20):
+                        total += model(batch(2)).sum()
+        report, ways = advice_for(fit)
+        assert ways[0] == [("no_grad",)], report
+        fit(torch.no_grad)
+
+        report, ways = advice_for(lambda: fit(torch.no_grad, training_mib=32))
+        assert ways[0] == [("smaller_batch",)] and "no_grad" not in report, report
+    """
+    torch.under_run(program(text), fresh=True)
+
+
+def test_a_view_that_has_no_valid_graph_does_not_end_the_search(torch):
+    torch.under_run("""
+        from training import *
+        gc.disable()
+        model = Layer(MIB)
+        with torch.no_grad():
+            row = model.weight[:4]
+            model.weight.zero_()
+        cycle = [batch(8)]
+        cycle.append(cycle)
+        del cycle
+        account = ebbtide.why()
+        assert "a reference cycle" in str(account) and account["cards"][0]["roles"], account
+    """)
 
 
 def test_graphs_are_detached_only_where_no_backward_pass_needs_them(torch):

@@ -145,7 +145,10 @@ impl<'s> Tally<'s> {
                     .for_each(|it| it.at_exit = Some(it.live));
             }
             Record::Thinned { .. } => self.is_thinned = true,
-            Record::End { .. } | Record::Card { .. } | Record::Site { .. } => {}
+            Record::End { .. }
+            | Record::Exit { .. }
+            | Record::Card { .. }
+            | Record::Site { .. } => {}
         }
         Ok(())
     }

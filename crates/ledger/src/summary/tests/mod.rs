@@ -116,9 +116,10 @@ impl Program {
                 line,
                 module: String::new(),
             };
+            // The environment's folder must not make every package look like PyTorch.
             let installed = inner
                 .iter()
-                .map(|it| frame(format!("/v/site-packages/{}", it.0), it.1, it.2));
+                .map(|it| frame(format!("/opt/torch/site-packages/{}", it.0), it.1, it.2));
             self.intern(Site {
                 library: library.into(),
                 purpose: None,

@@ -6,6 +6,7 @@
 mod file;
 mod sink;
 
+use std::ffi::{c_int, c_void};
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -64,7 +65,10 @@ pub fn start(state: &'static State) {
     let Some(path) = state.settings.record.as_deref() else {
         return;
     };
-    if !events::is_recording() || !process::is_running() || STARTED.load(Ordering::Acquire) {
+    if !events::is_recording_to_a_file()
+        || !process::is_running()
+        || STARTED.load(Ordering::Acquire)
+    {
         return;
     }
     let process = account::process(state);
@@ -89,7 +93,7 @@ pub fn start(state: &'static State) {
     }
     exit_report::note_owner();
     // SAFETY: the handler is a plain function of a library that is never unloaded.
-    unsafe { libc::atexit(exiting) };
+    unsafe { exit_report::on_exit(exited, std::ptr::null_mut()) };
     if !process::spawn(c"ebbtide-record", move || tick(state)) {
         with_sink(|sink| {
             sink.stop_buffering();
@@ -99,7 +103,7 @@ pub fn start(state: &'static State) {
 }
 
 fn tick(state: &'static State) {
-    while events::is_recording() {
+    while events::is_recording_to_a_file() {
         thread::sleep(TICK);
         if process::in_background(|| sample(state)).is_none() {
             return;
@@ -109,9 +113,9 @@ fn tick(state: &'static State) {
 }
 
 /// What is live now has survived. Python says so before it drops its modules' variables.
-pub extern "C" fn exiting() {
+pub fn exiting() {
     static SAID: AtomicBool = AtomicBool::new(false);
-    if !events::is_recording() || SAID.swap(true, Ordering::Relaxed) {
+    if !events::is_recording_to_a_file() || SAID.swap(true, Ordering::Relaxed) {
         return;
     }
     if let Some(state) = state::built().filter(|_| process::is_running()) {
@@ -126,9 +130,19 @@ pub extern "C" fn exiting() {
     });
 }
 
+extern "C" fn exited(status: c_int, _: *mut c_void) {
+    exiting();
+    with_sink(|sink| {
+        // A parent sees only the lowest byte.
+        let status = (status as u8).into();
+        sink.put(&Record::Exit { status });
+        sink.flush()
+    });
+}
+
 /// For `_exit`, which a signal handler may call: it waits for no lock, and allocates nothing.
 pub fn flush_at_once() {
-    if events::is_recording()
+    if events::is_recording_to_a_file()
         && !process::is_fork()
         && let Some(mut stage) = STAGE.try_lock()
         && let Stage::Open(sink) = &mut *stage
@@ -222,7 +236,7 @@ pub fn end_free(address: u64, succeeded: bool) {
 }
 
 pub fn failed(state: &'static State, card: usize, bytes: u64, site: SiteId) {
-    if events::is_recording() {
+    if events::is_recording_to_a_file() {
         start(state);
         sample(state);
         event(state, card, site, |sink| Record::Failure {
@@ -237,7 +251,7 @@ pub fn failed(state: &'static State, card: usize, bytes: u64, site: SiteId) {
 
 pub fn mark(label: &str) {
     let wanted = match state::built() {
-        Some(_) => events::is_recording(),
+        Some(_) => events::is_recording_to_a_file(),
         None => ebbtide_settings::Settings::from_env().0.record.is_some(),
     };
     if !wanted || process::is_fork() {

@@ -1,4 +1,7 @@
-"""The search against PyTorch and JAX themselves, on host memory. Each is skipped where absent."""
+"""The search against PyTorch and JAX themselves, on host memory. Each is skipped where absent.
+
+pytorch/test_host_arrays.py runs this file with each release, and scripts/gpu with what is there.
+"""
 
 import gc
 import warnings

@@ -1,29 +1,32 @@
-"""Programs that run out of memory. Each is run again with its report's first advice."""
+"""usage: failures.py follow PROGRAM | roles
+
+Programs that run out of 6 GiB. Each is run again with its report's first advice.
+"""
 
 import contextlib
 import gc
 import io
+import json
 import sys
 import tempfile
 import threading
 
 import numpy as np
 import torch
-import transformers
 
 import ebbtide
 
-from . import MIB, share
-from .libraries import load
-
+MIB = 1 << 20
 WORDS = 32_000
 
 
-def prepare():
-    _fine_tune({}, layers=1, batch=1, length=16)
+def _share(fraction):
+    return int(fraction * 6144) * MIB
 
 
 def _llama(layers):
+    import transformers
+
     sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16}
     config = transformers.LlamaConfig(num_hidden_layers=layers, vocab_size=WORDS, **sizes)
     with torch.device("cuda"):
@@ -31,6 +34,8 @@ def _llama(layers):
 
 
 def _fine_tune(steps, layers, batch, length):
+    import transformers
+
     if "smaller_batch" in steps:
         batch = max(batch // 8, 1)
     arguments = transformers.TrainingArguments(
@@ -51,11 +56,42 @@ def _fine_tune(steps, layers, batch, length):
 
 def optimizer_state(steps):
     """The weights take 1.8 GiB."""
-    _fine_tune(steps, layers=32, batch=1, length=128)
+    _fine_tune(steps, layers=32, batch=2, length=128)
 
 
 def activations(steps):
     _fine_tune(steps, layers=8, batch=32, length=512)
+
+
+def _fit(steps, layers, batch, length):
+    """Lightning runs its passes inside the optimiser's step, and leaves the card at an error."""
+    import pytorch_lightning
+
+    class Language(pytorch_lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = _llama(layers)
+
+        def training_step(self, tokens, index):
+            return self.model(tokens, labels=tokens).loss
+
+        def configure_optimizers(self):
+            kind = torch.optim.Adafactor if "lighter_optimizer" in steps else torch.optim.AdamW
+            return kind(self.parameters())
+
+    batch = 2 if "smaller_batch" in steps else batch
+    loader = torch.utils.data.DataLoader(torch.randint(WORDS, (2 * batch, length)), batch)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = pytorch_lightning.Trainer(accelerator="gpu", devices=1, max_epochs=1, **quiet)
+    trainer.fit(Language(), loader)
+
+
+def lightning_optimizer_state(steps):
+    _fit(steps, layers=32, batch=2, length=64)
+
+
+def lightning_activations(steps):
+    _fit(steps, layers=8, batch=32, length=512)
 
 
 def generation(steps):
@@ -66,16 +102,17 @@ def generation(steps):
 
 
 def second_upload(steps):
-    cuda = load("numba").cuda
-    device_arr = cuda.to_device(np.zeros(share(0.45), "u1"))
+    from numba import cuda
+
+    device_arr = cuda.to_device(np.zeros(_share(0.45), "u1"))
     if steps.get("delete") == "device_arr":
         del device_arr
-    device_arr = cuda.to_device(np.zeros(share(0.6), "u1"))
+    device_arr = cuda.to_device(np.zeros(_share(0.6), "u1"))
     return device_arr.size
 
 
 def _empty(fraction):
-    return torch.empty(share(fraction), dtype=torch.uint8, device="cuda")
+    return torch.empty(_share(fraction), dtype=torch.uint8, device="cuda")
 
 
 def retry(steps):
@@ -117,7 +154,7 @@ def follow(name):
     gc.collect()
     steps = {step["action"]: step["name"] for step in ebbtide.why()["remedies"][0]["steps"]}
     program(steps)
-    return {"actions": sorted(steps)}
+    return sorted(steps)
 
 
 def roles():
@@ -137,17 +174,17 @@ def roles():
     }
     found = ebbtide.why()["cards"][0]["roles"]
     del loss
-    return {"own": own, "roles": found}
+    return {"own": own, "roles": found, "cycle_bytes": _dropped_as_a_cycle()}
 
 
-def drop_a_model():
+def _dropped_as_a_cycle():
     gc.disable()
-    try:
-        model = _llama(4)
-        model.itself = [model]
-        size_bytes = sum(each.nbytes for each in model.parameters())
-        del model
-        kept = [each for line in ebbtide.why()["cards"][0]["sites"] for each in line["kept_by"]]
-    finally:
-        gc.enable()
-    return {"share": sum(it["kept_bytes"] for it in kept if it["kind"] == "cycle") / size_bytes}
+    model = _llama(4)
+    model.itself = [model]
+    del model
+    kept = [each for line in ebbtide.why()["cards"][0]["sites"] for each in line["kept_by"]]
+    return sum(each["kept_bytes"] for each in kept if each["kind"] == "cycle")
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
