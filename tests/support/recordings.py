@@ -1,4 +1,4 @@
-"""Writes and reads recordings as docs/recordings.md says, with none of the product's code."""
+"""Writes and reads recordings as crates/ledger/README.md says, with none of the product's code."""
 
 import binascii
 import struct

@@ -27,6 +27,16 @@ impl Failure {
         Self::new(1, message)
     }
 
+    /// A check has found what it looks for.
+    pub fn check_failed(message: impl Display) -> Self {
+        Self::new(1, message)
+    }
+
+    /// A check has found nothing, but could not see everything.
+    pub fn check_incomplete(message: impl Display) -> Self {
+        Self::new(3, message)
+    }
+
     /// An option, a variable or a file is wrong.
     pub fn bad_input(message: impl Display) -> Self {
         Self::new(2, message)

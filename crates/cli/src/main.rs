@@ -5,6 +5,7 @@ mod demo;
 mod failure;
 mod installation;
 mod machine;
+mod metrics;
 mod output;
 mod pause;
 mod process;
@@ -44,6 +45,8 @@ enum Command {
     Ps(ps::Args),
     /// Watch who holds each card, live
     Top(top::Args),
+    /// Print who holds each card for Prometheus, or serve that
+    Metrics(metrics::Args),
     /// Show a managed process's memory by library and source line
     Why(why::Args),
     /// Show the peak, growth and survivors of recordings
@@ -74,6 +77,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Ps(args) => ps::main(args),
         Command::Top(args) => top::main(args),
+        Command::Metrics(args) => metrics::main(args),
         Command::Why(args) => why::main(args),
         Command::Report(args) => report::main(args),
         Command::Trim(args) => trim::main(args),

@@ -10,15 +10,13 @@ use super::paused::Paused;
 use super::proc::LocalProcess;
 use super::{Snapshot, State, Totals};
 
-/// All are asked at once, so this is the most that hung processes cost together.
-const TIMEOUT: Duration = Duration::from_millis(250);
-
 /// Each managed process, with its account if it gave one.
 pub struct Accounts(Vec<(LocalProcess, Option<Account>)>);
 
 impl Accounts {
-    /// Asks all but those that cannot answer.
-    pub fn gather(paused: &[Paused], notes: &mut Vec<String>) -> Self {
+    /// Asks all but those that cannot answer. They are asked at once, so `timeout` is the most that
+    /// hung processes cost together.
+    pub fn gather(paused: &[Paused], timeout: Duration, notes: &mut Vec<String>) -> Self {
         let (mut accounts, mut awake) = (Vec::new(), Vec::new());
         // Under `run`, `pause` and `resume` are managed themselves.
         let others = (ebbtide_control::peers().into_iter())
@@ -31,7 +29,7 @@ impl Accounts {
             }
         }
         let detail = Detail::Totals;
-        for (peer, answer) in Calls::start(awake, &Request::Account { detail }).finish(TIMEOUT) {
+        for (peer, answer) in Calls::start(awake, &Request::Account { detail }).finish(timeout) {
             // One that has ended meanwhile is not hung.
             if let Some(local) = LocalProcess::find(peer.pid) {
                 let answer = answer.inspect_err(|why| notes.push(format!("No account: {why}.")));
@@ -59,7 +57,9 @@ impl Accounts {
             .processes_mut()
             .filter(|it| it.state != State::Dead)
         {
-            process.managed = self.0.iter().any(|it| it.0.pid == process.identity.pid);
+            let found = self.0.iter().find(|it| it.0.pid == process.identity.pid);
+            process.managed = found.is_some();
+            process.pinned_bytes = found.and_then(|it| Some(it.1.as_ref()?.pinned.held_bytes));
         }
     }
 }
@@ -75,7 +75,10 @@ fn add(snapshot: &mut Snapshot, local: &LocalProcess, account: &Account) {
             figures: own.figures,
             moves: own.moves,
             context_bytes: own.context_bytes,
+            unexplained_bytes: own.unexplained_bytes,
             limit_bytes: own.limit_bytes,
+            failures: own.failures,
+            libraries: own.libraries.clone(),
         });
     }
     // Without NVML's pids, a process was listed on every card that it has open. Its account says

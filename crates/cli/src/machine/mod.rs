@@ -14,6 +14,8 @@ pub mod proc;
 mod snapshot;
 pub mod text;
 
+use std::time::Duration;
+
 use self::accounts::Accounts;
 use self::attribution::Attribution;
 use self::driver_files::DriverFiles;
@@ -25,18 +27,27 @@ use crate::failure::Failure;
 /// A card's used memory exceeds the sum over its processes by up to this for each process, plus this
 /// once for the card.
 const OVERHEAD_BYTES: u64 = 16 << 20;
+/// How long a person is kept waiting for managed processes' accounts.
+const TIMEOUT: Duration = Duration::from_millis(250);
 
 /// Looks at the machine, once or again and again.
 pub struct Observer {
     /// The error says why NVML cannot be used.
     monitor: Result<Monitor, String>,
+    timeout: Duration,
 }
 
 impl Observer {
     pub fn new() -> Result<Self, Failure> {
+        Self::with_timeout(TIMEOUT)
+    }
+
+    /// One that waits so long for managed processes' accounts.
+    pub fn with_timeout(timeout: Duration) -> Result<Self, Failure> {
         proc::check_mount()?;
         Ok(Self {
             monitor: Monitor::open(),
+            timeout,
         })
     }
 
@@ -78,7 +89,7 @@ impl Observer {
         };
         let mut paused = paused::all();
         paused.retain(|it| !it.is_back(&snapshot));
-        let accounts = Accounts::gather(&paused, &mut snapshot.notes);
+        let accounts = Accounts::gather(&paused, self.timeout, &mut snapshot.notes);
         accounts.add_to(&mut snapshot);
         paused::add_to(&mut snapshot, &paused);
         if self.monitor.is_err() || !pids_are_ours {

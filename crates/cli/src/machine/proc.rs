@@ -47,6 +47,15 @@ pub fn in_container() -> bool {
     namespace() != HOST_NAMESPACE
 }
 
+/// When a process started, in Unix time. Unlike now less its age, this is the same at each look.
+pub fn started_unix_s(identity: &Identity) -> Option<u64> {
+    identity.age_s?;
+    let stat = fs::read_to_string("/proc/stat").ok()?;
+    let boot_s = stat.lines().find_map(|line| line.strip_prefix("btime "))?;
+    let started_s = identity.started_ticks / rustix::param::clock_ticks_per_second();
+    Some(boot_s.parse::<u64>().ok()? + started_s)
+}
+
 pub fn pids() -> impl Iterator<Item = u32> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())

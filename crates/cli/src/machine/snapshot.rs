@@ -1,8 +1,9 @@
 //! A snapshot of who holds the cards. This is the JSON of `ps`, so keys are only ever added.
 
 use ebbtide_ledger::Moves;
-use ebbtide_ledger::account::Figures;
+use ebbtide_ledger::account::{Figures, Library};
 use serde::Serialize;
+use strum::VariantArray;
 
 use super::proc::LocalProcess;
 
@@ -87,7 +88,7 @@ impl CardUsage {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, strum::Display)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, strum::Display, VariantArray)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum State {
@@ -125,6 +126,8 @@ pub struct Process {
     pub driver_bytes: Option<u64>,
     pub managed: bool,
     pub account: Option<Totals>,
+    /// The host memory that the whole process has pinned. Each that has answered gives this.
+    pub pinned_bytes: Option<u64>,
     /// What a pause has taken off the card.
     pub paused_bytes: Option<u64>,
     /// The forks that keep a dead process's memory.
@@ -169,7 +172,11 @@ pub struct Totals {
     #[serde(flatten)]
     pub moves: Moves,
     pub context_bytes: u64,
+    pub unexplained_bytes: Option<i64>,
     pub limit_bytes: Option<u64>,
+    pub failures: u64,
+    /// Largest first.
+    pub libraries: Vec<Library>,
 }
 
 /// Something that a user can act on.

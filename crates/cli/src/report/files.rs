@@ -36,12 +36,22 @@ impl Found {
     }
 }
 
+/// The files to read, and what was left out. Standard error has been told of the latter.
+#[derive(Default)]
+pub struct Files {
+    pub paths: Vec<PathBuf>,
+    /// Sentences on the files that should have had part of a run, and gave none.
+    pub gaps: Vec<String>,
+    /// Files of a later run than the one that was named.
+    pub newer: Vec<PathBuf>,
+}
+
 /// Each of `given` and the others of its run, with no recording twice.
-pub fn find(given: &[PathBuf]) -> Result<Vec<PathBuf>, Failure> {
-    let (mut inodes, mut headers, mut paths) = (HashSet::new(), HashSet::new(), Vec::new());
+pub fn find(given: &[PathBuf]) -> Result<Files, Failure> {
+    let (mut inodes, mut headers, mut files) = (HashSet::new(), HashSet::new(), Files::default());
     let mut unused = Vec::new();
     for path in given {
-        let run = run_of(path)?;
+        let run = run_of(path, &mut files)?;
         if run.is_empty() {
             unused.push(format!(
                 "{path:?}: its latest run has not used a GPU, so it has recorded nothing"
@@ -50,15 +60,19 @@ pub fn find(given: &[PathBuf]) -> Result<Vec<PathBuf>, Failure> {
         for found in run {
             // A copy has the same header.
             if inodes.insert(found.inode) && headers.insert(found.header) {
-                paths.push(found.path);
+                files.paths.push(found.path);
             }
         }
     }
-    if paths.is_empty() {
+    if files.paths.is_empty() {
         return Err(Failure::bad_input(unused.join("\n")));
     }
     unused.iter().for_each(say);
-    Ok(paths)
+    files.gaps.extend(unused);
+    // One that was named too has been read after all.
+    let is_read = |path: &Path| Found::at(path).is_ok_and(|it| inodes.contains(&it.inode));
+    files.newer.retain(|path| !is_read(path));
+    Ok(files)
 }
 
 pub fn open(path: &Path) -> Result<File, Error> {
@@ -84,14 +98,14 @@ pub fn refusal(path: &Path, error: &Error) -> Failure {
     Failure::bad_input(format!("{path:?}: {error}{hint}"))
 }
 
-fn run_of(path: &Path) -> Result<Vec<Found>, Failure> {
+fn run_of(path: &Path, files: &mut Files) -> Result<Vec<Found>, Failure> {
     let named = Found::at(path);
     match &named {
         Ok(_) | Err(Error::Empty | Error::NoHeader) => {}
         Err(Error::Io(error)) if error.kind() == io::ErrorKind::NotFound => {}
         Err(error) => return Err(refusal(path, error)),
     }
-    let mut found = readable_siblings(path);
+    let mut found = readable_siblings(path, &mut files.gaps);
     let named = match named {
         Ok(named) if named.is_placeholder => {
             found.push(named);
@@ -109,8 +123,10 @@ fn run_of(path: &Path) -> Result<Vec<Found>, Failure> {
     let other_runs = found.extract_if(.., |it| !runs.contains(&it.header.run));
     let is_newer = |it: &Found| it.header.began_unix_ns > model.began_unix_ns;
     let other_runs: Vec<_> = (other_runs.filter(|it| !it.is_placeholder || is_newer(it))).collect();
+    let newer = other_runs.iter().filter(|it| is_newer(it));
+    files.newer.extend(newer.map(|it| it.path.clone()));
     if let Some(latest) = other_runs.last() {
-        let files = Count(other_runs.len() as u64, "recording");
+        let count = Count(other_runs.len() as u64, "recording");
         // Ranks never write to the plain name, so an earlier run's file stays there.
         let hint = match is_newer(latest) {
             true => format!(
@@ -120,7 +136,7 @@ fn run_of(path: &Path) -> Result<Vec<Found>, Failure> {
             false => String::new(),
         };
         say(format_args!(
-            "left out {files} of another run beside {path:?}{hint}"
+            "left out {count} of another run beside {path:?}{hint}"
         ));
     }
     found.retain(|it| !it.is_placeholder);
@@ -143,10 +159,13 @@ fn launched_with(model: &Header, found: &[Found]) -> HashSet<String> {
     by_rank.into_values().cloned().collect()
 }
 
-fn readable_siblings(path: &Path) -> Vec<Found> {
+fn readable_siblings(path: &Path, gaps: &mut Vec<String>) -> Vec<Found> {
     let found = siblings(path).into_iter().filter_map(|path| {
         Found::at(&path)
-            .inspect_err(|error| say(format_args!("left out {path:?}: {error}")))
+            .inspect_err(|error| {
+                say(format_args!("left out {path:?}: {error}"));
+                gaps.push(format!("{path:?}: {error}"));
+            })
             .ok()
     });
     found.collect()

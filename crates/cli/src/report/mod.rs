@@ -1,5 +1,6 @@
 //! `ebbtide report`: what recordings show, as text, as JSON and as a page.
 
+mod check;
 mod files;
 mod html;
 mod tables;
@@ -11,10 +12,12 @@ use ebbtide_ledger::summary::{self, CardSummary, Finding, Summary};
 use ebbtide_ledger::{Count, Elapsed, Printable};
 use serde::Serialize;
 
+use self::check::Check;
 use crate::failure::Failure;
 use crate::output;
 
 #[derive(clap::Args)]
+#[command(after_help = check::STATUSES)]
 pub struct Args {
     /// Recordings from `run --record`. Those of a run's other processes are found beside each
     #[arg(required = true, value_name = "FILE")]
@@ -28,10 +31,14 @@ pub struct Args {
     /// only an earlier report
     #[arg(long, value_name = "OUT")]
     html: Option<PathBuf>,
+
+    #[command(flatten)]
+    rules: check::Rules,
 }
 
 #[derive(Serialize)]
 struct Report {
+    check: Option<Check>,
     findings: Vec<Finding>,
     recordings: Vec<Recording>,
 }
@@ -47,9 +54,9 @@ pub fn main(args: Args) -> Result<(), Failure> {
     if let Some(out) = &args.html {
         html::check_target(out)?;
     }
-    let paths = files::find(&args.files)?;
-    let points = html::points_for_each(paths.len());
-    let recordings = paths.iter().map(|path| {
+    let files = files::find(&args.files)?;
+    let points = html::points_for_each(files.paths.len());
+    let recordings = files.paths.iter().map(|path| {
         let summary = files::open(path).and_then(|file| summary::summarise(file, points));
         Ok(Recording {
             path: path.to_string_lossy().into_owned(),
@@ -57,14 +64,17 @@ pub fn main(args: Args) -> Result<(), Failure> {
         })
     });
     let recordings: Vec<_> = recordings.collect::<Result<_, Failure>>()?;
-    let report = Report {
+    let mut report = Report {
+        check: None,
         findings: summary::findings(recordings.iter().map(|it| &it.summary)),
         recordings,
     };
+    report.check = args.rules.apply(&report, files)?;
     if let Some(out) = &args.html {
         html::write(&report, out)?;
     }
-    output::show(&report, args.json)
+    output::show(&report, args.json)?;
+    report.check.map_or(Ok(()), Check::conclude)
 }
 
 impl Report {

@@ -4,6 +4,7 @@ mod demo;
 mod recordings;
 mod replay;
 mod report;
+mod report_check;
 mod run_environment;
 mod run_process;
 mod run_record;

@@ -147,7 +147,7 @@ NOTHING = {
 @pytest.mark.parametrize("sees", NOTHING)
 def test_with_no_gpu_or_no_nvml_each_command_says_so(machine, sees):
     machine.use_nvml(sees)
-    for words in (["ps"], ["ps", "--json"], ["top"], ["reap", "--dry-run"]):
+    for words in (["ps"], ["ps", "--json"], ["top"], ["metrics"], ["reap", "--dry-run"]):
         outcome = machine.ebbtide(*words, status=125)
         assert outcome.stdout == ""
         assert len(outcome.messages) == 1 and NOTHING[sees] in outcome.stderr
