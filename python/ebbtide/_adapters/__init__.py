@@ -4,6 +4,7 @@ from ebbtide._adapters.base import Adapter
 from ebbtide._adapters.cupy import CupyAdapter
 from ebbtide._adapters.jax import JaxAdapter
 from ebbtide._adapters.numba import NumbaAdapter
+from ebbtide._adapters.rmm import RmmAdapter
 from ebbtide._adapters.torch import TorchAdapter
 
 __all__ = ["ADAPTERS", "Adapter"]
@@ -14,4 +15,5 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "numba.cuda": NumbaAdapter,
     "jax": JaxAdapter,
     "torch": TorchAdapter,
+    "rmm": RmmAdapter,
 }

@@ -71,6 +71,10 @@ class Adapter:
         """By card. It leaves out what the library can tell for itself, and makes no context."""
         return {}
 
+    def unseen_requests(self) -> int:
+        """How many arrays it has served, unseen by the hooks, from a cache that it keeps."""
+        return 0
+
     def empty(self) -> None:
         """Empties the cache. It runs on any thread, with the GPU idle and no capture under way."""
 

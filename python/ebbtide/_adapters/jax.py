@@ -69,19 +69,26 @@ class JaxAdapter(Adapter):
         bridge.xla_client.generate_pjrt_gpu_plugin_options = choosing
 
     def usage(self) -> dict[int, Usage]:
+        found = {}
+        for card, stats in self._own_statistics().items():
+            live = stats["bytes_in_use"]
+            held = stats.get("pool_bytes", live)
+            found[card] = Usage(live, max(held - live, 0))
+        return found
+
+    def unseen_requests(self) -> int:
+        return sum(stats["num_allocs"] for stats in self._own_statistics().values())
+
+    def _own_statistics(self) -> dict[int, dict[str, int]]:
+        """By card, where JAX has its own allocator."""
         # Not `jax.devices()`, which would start the backend.
         backend = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", {}).get("cuda")
         stream_ordered = self._chosen or os.environ.get(_ALLOCATOR) == _STREAM_ORDERED
         if backend is None or stream_ordered:
             return {}
-        found = {}
-        for device in backend.local_devices():
-            # The `platform` allocator keeps no figures.
-            if stats := device.memory_stats():
-                live = stats["bytes_in_use"]
-                held = stats.get("pool_bytes", live)
-                found[device.local_hardware_id] = Usage(live, max(held - live, 0))
-        return found
+        found = {each.local_hardware_id: each.memory_stats() for each in backend.local_devices()}
+        # The `platform` allocator keeps no figures.
+        return {card: stats for card, stats in found.items() if stats}
 
 
 def _setting_for_own_allocator(configured: dict[str, Any]) -> str | None:
