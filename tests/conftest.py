@@ -12,6 +12,7 @@ from support.cards import CARD_MIB, Card, has_real_card
 from support.needs import cannot_use_a_real_card
 from support.processes import CONTROL_VARIABLE, TIMEOUT_S, environment
 from support.programs import Programs
+from support.wheel import launcher
 
 REAL_CARD_MIB = 6144
 
@@ -65,6 +66,12 @@ def real(request, programs):
     if request.node.get_closest_marker("whole_card"):
         request.getfixturevalue("ballast")
     return Card(programs)
+
+
+@pytest.fixture
+def real_with_wheel(real):
+    """For programs that need the Python package, and import large libraries side by side."""
+    return Card(real.programs, command=launcher()[0], timeout_s=150)
 
 
 @pytest.fixture

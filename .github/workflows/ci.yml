@@ -19,6 +19,8 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
+      # The tests get other versions of CPython from conda-forge.
+      - uses: mamba-org/setup-micromamba@v2
       # Chromium's sandbox and the test in a container need these, which Ubuntu denies by default.
       - name: Allow user namespaces
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0

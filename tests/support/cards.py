@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 
 from support import EBBTIDE
-from support.processes import option_words, run
+from support.processes import TIMEOUT_S, option_words, run
 from support.programs import Programs
 
 # Values of --keep. The first puts give-back inside every scenario's naps; the second rules it out.
@@ -42,14 +42,16 @@ class Card:
     programs: Programs
     # The bytes of each simulated card, with commas between. None means the real card.
     simulate: str | None = None
+    command: os.PathLike = EBBTIDE
+    timeout_s: float = TIMEOUT_S
 
     def launcher(self, **options):
         """The words that go in front of a command."""
-        return [EBBTIDE, "run", *option_words(**options, simulate=self.simulate), "--"]
+        return [self.command, "run", *option_words(**options, simulate=self.simulate), "--"]
 
     def _run(self, command, env):
         # Simulated cards run on busy CI machines. Time on a real one is dear, so give up sooner.
-        return run(command, {"DEADLINE_S": 20 if self.simulate else 8} | env)
+        return run(command, {"DEADLINE_S": 20 if self.simulate else 8} | env, self.timeout_s)
 
     def run(self, *command, env=None, **options):
         return self._run([*self.launcher(**options), *command], env or {})

@@ -1,5 +1,6 @@
 """What a test cannot do without. It skips for want of that, unless the machine should have it."""
 
+import importlib.util
 import os
 import shutil
 
@@ -16,6 +17,11 @@ def lacks_a_tool(reason):
 def need_tool(name):
     if not shutil.which(name):
         lacks_a_tool(f"no {name}")
+
+
+def need_modules(*names):
+    if missing := [name for name in names if not importlib.util.find_spec(name)]:
+        pytest.skip(f"no {missing[0]}")
 
 
 def cannot_use_a_real_card(reason):

@@ -66,7 +66,8 @@ class Process:
     @property
     def timeout_s(self):
         """For each case."""
-        return TIMEOUTS_S[self.stage] * (2 if self.cold else 1)
+        # A cell has a deadline of its own, and then its kernel's threads are described.
+        return TIMEOUTS_S[self.stage] * (2 if self.cold else 1) + 10 * self.notebook
 
     def case(self, scenario, *arguments, needs=(), stock=None):
         """Frameworks among the arguments are needed too.

@@ -2,11 +2,15 @@
 
 import ast
 import atexit
+import contextlib
 import os
+import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpecManager
@@ -33,6 +37,15 @@ class Kernel:
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
 
+    def _describe_threads(self):
+        """A hang may be in native code, of which Python's own stacks show nothing."""
+        for task in Path(f"/proc/{self.pid}/task").iterdir():
+            with contextlib.suppress(OSError):
+                status, call = ((task / name).read_text().split() for name in ("stat", "syscall"))
+                print(*status[:3], *call[:3], file=sys.stderr)
+        if shutil.which("eu-stack"):
+            subprocess.run(["timeout", "5", "eu-stack", "-m", "-p", str(self.pid)], check=False)
+
     def _execute(self, cell, timeout_s, **options):
         print(f"In: {cell}", file=sys.stderr)
         try:
@@ -40,6 +53,7 @@ class Kernel:
                 cell, timeout=timeout_s, allow_stdin=False, **options
             )["content"]
         except TimeoutError:
+            self._describe_threads()
             # The kernel prints its stacks as it aborts, and the remaining cases get a new one.
             os.kill(self.pid, signal.SIGABRT)
             time.sleep(1)

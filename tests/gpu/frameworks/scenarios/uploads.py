@@ -46,7 +46,8 @@ def rebind():
         if not numba.is_out_of_memory(error):
             raise
         refused = True
-    spilled_bytes = ebbtide.stats().spilled_bytes
+    # It is the first upload that spills, and that has gone by now.
+    spilled_bytes = ebbtide.stats().peak_spilled_bytes
     return {"refused": refused, "intact": numba.intact(data, 1), "spilled_bytes": spilled_bytes}
 
 

@@ -1,4 +1,4 @@
-"""The fenced blocks of README.md and docs/*.md."""
+"""The fenced blocks of the manual, and of the pages for those who work on ebbtide."""
 
 import re
 import textwrap
@@ -8,9 +8,16 @@ from pathlib import Path
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES += [ROOT / it / "README.md" for it in ("tests", "crates/dev/sim", "crates/ledger")]
+# Their blocks depend on each other, so test_guides.py runs each page as a whole.
+GUIDES = {name: ROOT / f"docs/{name}.md" for name in ("notebook", "training", "serving")}
 
 _BLOCK = re.compile(r"^ *(```+|~~~+) *(.*?)\n((?s:.*?))^ *\1$", re.MULTILINE)
 _FILE_NAME = re.compile(r"(?://|!|#) (\w+\.\w+)\n")
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 @dataclass
@@ -21,7 +28,7 @@ class Example:
     text: str
 
     def __str__(self):
-        return f"{self.page.name}:{self.line}"
+        return f"{name_of(self.page)}:{self.line}"
 
     @property
     def file_name(self):

@@ -1,8 +1,9 @@
 """Runs the manual's examples with the installed wheel, each by itself in an empty folder.
 
 Every fenced block is a test, with no mark needed in the page. Its language picks the runner in
-RUNNERS, and a language with no runner fails. There are three exceptions:
+RUNNERS, and a language with no runner fails. There are four exceptions:
 
+- A guide is run as a whole, by test_guides.py.
 - A block with no language is output or a synopsis. Only its options are checked.
 - A block that starts with a file's name is written out for its page's `sh` blocks to build.
 - A line of an `sh` block that matches NOT_RUN is left out.
@@ -21,7 +22,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from examples import EXAMPLES, PAGES, examples_of
+from examples import EXAMPLES, GUIDES, PAGES, examples_of, name_of
 
 from support import BIN, GIB, ROOT
 from support.mpi import AS_ROOT, LOOPBACK_ONLY, need_open_mpi
@@ -78,8 +79,7 @@ def run_shell(example, env):
     for name, body in STAND_INS.items():
         Path(name).write_text(f"#!/bin/sh\n{body}\n")
         Path(name).chmod(0o755)
-    for name in ["train.py", "work.py"]:
-        shutil.copy(PROGRAM, name)
+    shutil.copy(PROGRAM, "train.py")
     for file in examples_of(example.page):
         if file.file_name:
             Path(file.file_name).write_text(file.text)
@@ -89,10 +89,10 @@ def run_shell(example, env):
     here = Path.cwd()
     env |= LOOPBACK_ONLY | AS_ROOT | {"OMPI_MCA_rmaps_base_oversubscribe": 1}
     env |= {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe", "HOST": "localhost"}
-    env |= {"HOME": here, "JUPYTER_DATA_DIR": here}
+    env |= {"HOME": here}
     path = f"PATH={shlex.quote(f'{here}:{COMMAND.parent}')}:$PATH"
     succeed("bash", "-exo", "pipefail", "-c", f"{path}\n{script}", env=env)
-    if re.search(r"ebbtide run .*(train|work)\.py", script):
+    if re.search(r"ebbtide run .*train\.py", script):
         assert Path("managed").exists()
 
 
@@ -105,7 +105,11 @@ def run_python(example, env):
             cluster = LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address=None)
             arguments.append(stack.enter_context(cluster).scheduler_address)
         Path("example.py").write_text(example.text)
-        succeed(sys.executable, "example.py", *arguments, env=env)
+        runner = []
+        if "pytest" in imports(example):
+            runner = ["-m", "pytest", "-p", "pytest_ebbtide", "--strict-markers"]
+            env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
+        succeed(sys.executable, *runner, "example.py", *arguments, env=env)
 
 
 def run_rust(example, env):
@@ -133,12 +137,22 @@ def run_kernel_command(example, env):
     succeed(*words, "--version", env=env)
 
 
+def run_container_command(example, env):
+    """The command of a Dockerfile or of a Kubernetes container is run here, with no container."""
+    [listed] = re.findall(r"^(?:ENTRYPOINT|command:) (.*)", example.text, re.MULTILINE)
+    name, *words = json.loads(listed)
+    succeed(COMMAND.with_name(name), *words, sys.executable, PROGRAM, env=env)
+    assert Path("managed").exists()
+
+
 RUNNERS = {
     "sh": run_shell,
     "python": run_python,
     "rust": run_rust,
     "c": link_declarations,
     "json": run_kernel_command,
+    "dockerfile": run_container_command,
+    "yaml": run_container_command,
 }
 
 
@@ -151,7 +165,7 @@ def needs_a_gpu(example):
     [
         pytest.param(it, id=str(it), marks=[pytest.mark.real_card] * needs_a_gpu(it))
         for it in EXAMPLES
-        if it.language and not it.file_name
+        if it.language and not it.file_name and it.page not in GUIDES.values()
     ],
 )
 def test_the_example_runs(example, programs, request, tmp_path, monkeypatch):
@@ -178,7 +192,7 @@ def help_of(subcommand):
     return succeed(COMMAND, subcommand, "--help")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_commands_in_prose_and_synopses_exist_with_their_options(page):
     shown = "".join(it.text for it in examples_of(page) if not it.language)
     commands = re.findall(r"`ebbtide ([a-z]+)([^`]*)`", page.read_text())

@@ -3,7 +3,9 @@
 import re
 
 import pytest
-from examples import PAGES, examples_of
+from examples import PAGES, examples_of, name_of
+
+from support import ROOT
 
 
 def prose_of(page):
@@ -25,7 +27,9 @@ def is_broken(link, page):
     return not target.exists() or (anchor and anchor not in anchors_of(target))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "bench/README.md"], ids=name_of
+)
 def test_each_link_leads_somewhere(page):
     links = re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose_of(page))
     assert [link for link in links if is_broken(link, page)] == []
