@@ -155,8 +155,8 @@ impl HostPages {
         }
     }
 
-    /// An address at which a page that is used again and again stays mapped, for copies to it. One that
-    /// is used once has none, since a mapping takes a 512th of its size from the card.
+    /// An address at which a page that is used again and again stays mapped, for copies. One that is
+    /// used once has none, since a mapping takes a 512th of its size from the card.
     pub fn home(&mut self, page: &Page) -> Option<u64> {
         let home = self.homes.get_mut(&page.id())?;
         if home.is_none() {
@@ -174,6 +174,11 @@ impl HostPages {
         home.as_ref().map(Reservation::base)
     }
 
+    /// The same, if it has one already.
+    pub fn present_home(&self, page: &Page) -> Option<u64> {
+        self.homes.get(&page.id())?.as_ref().map(Reservation::base)
+    }
+
     /// Takes back a page that no block uses, and keeps it if the allowance permits.
     pub fn put(&mut self, page: Page) {
         self.homes.entry(page.id()).or_default();
@@ -189,15 +194,7 @@ impl HostPages {
             return false;
         };
         let bytes = page.bytes();
-        let home = self.homes.remove(&page.id()).flatten();
-        let released = match home.filter(|home| home.unmap(0, bytes).is_err()) {
-            None => page.release(),
-            mapped => {
-                self.homes.insert(page.id(), mapped);
-                Err(page)
-            }
-        };
-        if let Err(page) = released {
+        if let Err(page) = self.release(page) {
             self.cached[class(bytes)].push(page);
             return false;
         }
@@ -205,5 +202,14 @@ impl HostPages {
         self.allowance.taken_bytes.fetch_sub(bytes, Relaxed);
         self.available_bytes = self.available_bytes.map(|it| it.saturating_add(bytes));
         true
+    }
+
+    fn release(&mut self, page: Page) -> Result<(), Page> {
+        let home = self.homes.get(&page.id()).and_then(Option::as_ref);
+        if home.is_some_and(|home| home.unmap(0, page.bytes()).is_err()) {
+            return Err(page);
+        }
+        self.homes.remove(&page.id());
+        page.release()
     }
 }

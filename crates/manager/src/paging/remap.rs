@@ -1,8 +1,9 @@
 //! Replacing the pages under live blocks, while the GPU is idle and the program can give it no work.
 //!
-//! New pages are filled at addresses of our own, and only then take the old page's place. The old page
-//! goes last, so a failure at any step can put it back. Several copies are under way at once, in both
-//! directions, while the pages of earlier ones are swapped.
+//! New pages are filled at addresses of our own, and then take the old page's place. If the old page has
+//! such an address already, they take its place first, which spares three calls. The old page goes last,
+//! so a failure at any step can put it back. Several copies are under way at once, in both directions,
+//! while the pages of others are swapped.
 
 use std::collections::VecDeque;
 
@@ -34,6 +35,14 @@ pub(crate) struct Moved {
     pub unusable_bytes: Option<u64>,
 }
 
+/// What is mapped at the address of a page that is being replaced.
+#[derive(Clone, Copy, PartialEq)]
+enum InPlace {
+    Old,
+    Nothing,
+    New,
+}
+
 /// A page whose contents are on their way to new pages.
 struct Transfer {
     remap: Remap,
@@ -43,6 +52,7 @@ struct Transfer {
     pages: Vec<(Span, Page)>,
     /// How many of them are mapped there.
     staged: usize,
+    in_place: InPlace,
     /// It follows the copies.
     copied: Option<Event>,
 }
@@ -249,6 +259,7 @@ impl<'a> Remapper<'a> {
             slot,
             pages: Vec::new(),
             staged: 0,
+            in_place: InPlace::Old,
             copied: None,
         };
         match self.fill(&mut transfer, stay) {
@@ -274,32 +285,39 @@ impl<'a> Remapper<'a> {
             let page = self.create(part.bytes, transfer.to, stay)?;
             transfer.pages.push((part, page));
         }
-        let (table, stream) = (self.table, self.stream(transfer.to));
-        let driver = table.device.driver();
-        // Under `ulimit -v` there are no addresses to spare.
-        let may_have_a_home = transfer.to == Location::Host
-            && transfer.pages.len() == 1
-            && !self.range.is_on_demand();
-        for (part, page) in &transfer.pages {
-            let offset = transfer.staging_offset(*part);
-            let home = may_have_a_home
-                .then(|| self.state.host.home(page))
-                .flatten();
-            if home.is_none() {
-                table.counted(self.staging.map(offset, page))?;
-                transfer.staged += 1;
-                table.counted((self.staging).allow(
-                    offset,
-                    part.bytes,
-                    &[table.device.handle()],
-                ))?;
-            }
-            let target = home.unwrap_or(self.staging.base() + offset);
-            let source = self.range.base() + part.offset;
+        let (driver, stream) = (self.table.device.driver(), self.stream(transfer.to));
+        let (old, base) = (transfer.remap.page(), self.range.base());
+        let home = (self.state.host).present_home(&self.state.pages[&(base + old.offset)].0);
+        if home.is_some() {
+            self.swap(transfer)?;
+        }
+        for index in 0..transfer.pages.len() {
+            let part = transfer.pages[index].0;
+            let (target, source) = match home {
+                Some(home) => (base + part.offset, home + part.offset - old.offset),
+                None => (self.stage(transfer, index)?, base + part.offset),
+            };
             // SAFETY: both are mapped until the copy has finished, and no other work can run.
             unsafe { driver.queue_copy(target, source, part.bytes as usize, stream) }?;
         }
         Ok((transfer.copied.insert(Event::new(driver, self.context)?)).record(stream)?)
+    }
+
+    /// Returns an address of our own for one of the new pages. They must be staged in order.
+    fn stage(&mut self, transfer: &mut Transfer, index: usize) -> Result<u64, Error> {
+        let (table, (part, page)) = (self.table, &transfer.pages[index]);
+        // Under `ulimit -v` there are no addresses to spare.
+        let may_have_a_home = transfer.to == Location::Host
+            && transfer.pages.len() == 1
+            && !self.range.is_on_demand();
+        if may_have_a_home && let Some(home) = self.state.host.home(page) {
+            return Ok(home);
+        }
+        let (offset, devices) = (transfer.staging_offset(*part), [table.device.handle()]);
+        table.counted(self.staging.map(offset, page))?;
+        transfer.staged += 1;
+        table.counted(self.staging.allow(offset, part.bytes, &devices))?;
+        Ok(self.staging.base() + offset)
     }
 
     fn create(&mut self, bytes: u64, location: Location, stay: Stay) -> Result<Page, Obstacle> {
@@ -340,36 +358,40 @@ impl<'a> Remapper<'a> {
         }
     }
 
-    /// Gives up the new pages of a transfer.
+    /// Gives up the new pages of a transfer, and leaves the old page in place.
     fn discard(&mut self, transfer: Transfer) -> Remap {
         if !transfer.pages.is_empty() {
             // If this fails for good the context has faulted, and runs no copy any more.
             let (driver, stream) = (self.table.device.driver(), self.stream(transfer.to));
             let _ = retry(TRIES, || driver.synchronize_stream(stream));
         }
+        if transfer.in_place == InPlace::New {
+            self.unmap_parts(&transfer.pages);
+        }
         self.unstage(&transfer);
         for (_, page) in transfer.pages {
             self.dispose((page, transfer.to));
+        }
+        // Last, since a mapping may have failed for want of memory.
+        if transfer.in_place != InPlace::Old {
+            self.restore(transfer.remap.page());
         }
         transfer.remap
     }
 
     /// Ends the oldest transfer, if there is one, and says whether its pages have moved.
     fn finish_oldest(&mut self) -> Option<bool> {
-        let transfer = self.under_way.pop_front()?;
+        let mut transfer = self.under_way.pop_front()?;
         let (old, base) = (transfer.remap.page(), self.range.base());
-        let is_unmapped = transfer.copied.as_ref().is_some_and(|it| it.wait().is_ok())
-            && (self
-                .table
-                .counted(self.range.unmap_only(old.offset, old.bytes)))
-            .is_ok();
-        if !is_unmapped || self.map_in_place(&transfer).is_err() {
-            // First, since a mapping may have failed for want of memory.
+        let has_moved = transfer.copied.as_ref().is_some_and(|it| it.wait().is_ok())
+            && (transfer.in_place == InPlace::New || self.swap(&mut transfer).is_ok());
+        if !has_moved {
             let remap = self.discard(transfer);
-            is_unmapped.then(|| self.restore(old));
             self.heap.with_pool(|pool| pool.abort_remap(remap));
             return Some(false);
         }
+        let parts = transfer.pages.iter().map(|(it, _)| (it.offset, it.bytes));
+        self.range.divide_claim(old.offset, parts);
         self.unstage(&transfer);
         let page = self.state.pages.remove(&(base + old.offset));
         self.dispose(page.expect("the old page is in the table"));
@@ -381,21 +403,29 @@ impl<'a> Remapper<'a> {
         Some(true)
     }
 
-    /// Maps all of the new pages where the old one was, or none.
-    fn map_in_place(&self, transfer: &Transfer) -> Result<(), Error> {
+    /// Unmaps the old page, and maps all of the new pages where it was, or none.
+    fn swap(&self, transfer: &mut Transfer) -> Result<(), Error> {
         let (table, range, old) = (self.table, self.range, transfer.remap.page());
-        let mut mapped = Vec::new();
+        table.counted(range.unmap_only(old.offset, old.bytes))?;
+        transfer.in_place = InPlace::Nothing;
+        let mut mapped = 0;
         let outcome = transfer.pages.iter().try_for_each(|(part, page)| {
             table.counted(range.map(part.offset, page))?;
-            mapped.push(part);
+            mapped += 1;
             table.counted(range.allow(part.offset, part.bytes, &self.state.devices_with_access))
         });
-        for part in mapped.into_iter().filter(|_| outcome.is_err()) {
-            let unmap = || table.counted(range.unmap_only(part.offset, part.bytes));
+        match outcome {
+            Ok(()) => transfer.in_place = InPlace::New,
+            Err(_) => self.unmap_parts(&transfer.pages[..mapped]),
+        }
+        outcome
+    }
+
+    fn unmap_parts(&self, pages: &[(Span, Page)]) {
+        for (part, _) in pages {
+            let unmap = || (self.table).counted(self.range.unmap_only(part.offset, part.bytes));
             let _ = retry(RESTORE_TRIES, unmap);
         }
-        let parts = transfer.pages.iter().map(|(it, _)| (it.offset, it.bytes));
-        outcome.map(|()| range.divide_claim(old.offset, parts))
     }
 
     /// Maps the old page again. That needs nothing that it did not have a moment ago.

@@ -66,6 +66,16 @@ fn left_behind() -> (Program, Patterned) {
     (program, old)
 }
 
+/// The same once the two have changed places a few times, so that the host pages have homes.
+fn left_behind_again() -> (Program, Patterned) {
+    let mut program = Program::spilling(false, 4 * MIB, 64 * MIB);
+    let blocks = [(); 2].map(|()| program.allocate(4 * MIB));
+    for block in blocks.into_iter().cycle().take(4) {
+        assert!(program.turn_to(block));
+    }
+    (program, blocks[0])
+}
+
 fn exchange(program: &Program, &old: &Patterned) -> bool {
     program.name(&[old]);
     program.spilled_bytes(old) == 0
@@ -79,6 +89,12 @@ fn in_a_compaction_on_a_full_card() {
 #[test]
 fn in_an_exchange() {
     sweep(left_behind, exchange);
+}
+
+#[test]
+fn in_an_exchange_of_host_pages_that_are_used_again() {
+    let turn = |program: &Program, &block: &Patterned| program.turn_to(block);
+    sweep(left_behind_again, turn);
 }
 
 #[test]

@@ -123,6 +123,14 @@ impl Program {
         }
     }
 
+    /// Uses one block until it is on the card, and says whether it came.
+    pub fn turn_to(&self, block: Patterned) -> bool {
+        (0..40).any(|_| {
+            self.name(&[block]);
+            self.spilled_bytes(block) == 0
+        })
+    }
+
     pub fn spilled_bytes(&self, block: Patterned) -> u64 {
         (self.card()).spilled_bytes_in(block.address..block.address + block.bytes)
     }

@@ -52,6 +52,20 @@ fn a_new_set_takes_the_card_and_the_old_one_returns_when_the_program_does() {
 }
 
 #[test]
+fn a_page_that_goes_back_and_forth_is_mapped_once_for_each_move() {
+    let mut program = Program::spilling(true, 4 * MIB, 64 * MIB);
+    let blocks = [(); 2].map(|()| program.allocate(4 * MIB));
+    let turn = || assert!(blocks.iter().all(|&block| program.turn_to(block)));
+    (0..2).for_each(|_| turn());
+    let counts = || ["cuMemMap", "cuMemSetAccess", "cuMemUnmap"].map(calls);
+    let before = counts();
+    turn();
+    // Each block has two pages, which go out and come back.
+    assert_eq!(counts(), before.map(|count| count + 8));
+    program.finish();
+}
+
+#[test]
 fn the_block_that_was_named_longest_ago_goes() {
     past_the_card_and_past_a_limit(|program| {
         let blocks = [(); 4].map(|()| program.allocate(14 * MIB));
