@@ -16,11 +16,12 @@ from ebbtide._why.objects import (
     exception_field,
     instance_dict,
     is_a,
+    is_a_shells,
     is_the_users,
     package_of,
     text_of,
 )
-from ebbtide._why.walk import Queue, Root, begin, begin_inside
+from ebbtide._why.walk import Node, Queue, Root, begin, begin_inside
 
 _HISTORY_NAME = re.compile(r"_{1,3}|_\d+|_oh|Out")
 
@@ -60,12 +61,21 @@ class Roots:
     def of_libraries(self, among: set[int] | None = None) -> list[Queue]:
         """`among` has the ids of the modules' namespaces that are wanted, if not all are."""
         modules: Queue = deque(
-            begin_inside(Root("library", text_of(dict.get(each, "__name__"))), each)
-            for each in self._libraries
-            if among is None or id(each) in among
+            _inside(each) for each in self._libraries if among is None or id(each) in among
         )
         modules.append(begin_inside(Root("library", "get_ipython()"), instance_dict(self._shell)))
         return [*self._locals(the_users=False), modules]
+
+    def of_libraries_beyond_reach(self) -> tuple[Queue, set[int]]:
+        """The libraries' globals that no remedy clears, and the ids that lead to what one does."""
+        shell_parts = list(instance_dict(self._shell).values())
+        saved = [value for _, value in self.exceptions()] + [vars(sys).get("last_traceback")]
+        modules: Queue = deque(
+            _inside(each)
+            for each in self._libraries
+            if each is not vars(builtins) and not is_a_shells(each)
+        )
+        return modules, {*map(id, (*shell_parts, *saved))}
 
     def globals(self) -> Iterator[tuple[Root, Any, dict[str, Any]]]:
         """The program's own, each with its namespace."""
@@ -108,6 +118,10 @@ class Roots:
 
 def _queue(roots: Iterable[tuple[Root, Any]]) -> Queue:
     return deque(begin(root, value) for root, value in roots)
+
+
+def _inside(library: dict[str, Any]) -> tuple[Node, Iterator[Any]]:
+    return begin_inside(Root("library", text_of(dict.get(library, "__name__"))), library)
 
 
 def _history(visible: dict[str, Any], hidden: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -5,7 +5,8 @@ Then each unused name is followed by itself, since all the names of a block have
 """
 
 import re
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,21 +31,32 @@ class Step(NamedTuple):
     text: str
 
 
+class Freeable(NamedTuple):
+    """What some steps would free of one block."""
+
+    steps: frozenset[Step]
+    size_bytes: int
+
+
 class Spare(NamedTuple):
-    # By the steps that it takes to free them.
-    sizes: Counter[frozenset[Step]]
+    # By address.
+    blocks: dict[int, Freeable]
     # What a transformer's cache of keys and values holds.
     cache_bytes: int
     # The addresses that only unused names lead to.
     forgotten: set[int]
 
-    def plan(self, needed_bytes: int) -> list[Step]:
-        """A few steps that free that much, or none."""
+    def plan(self, needed_bytes: int, without: Container[int] = ()) -> list[Step]:
+        """A few steps that free that much, or none. The blocks `without` cannot be freed."""
+        sizes: Counter[frozenset[Step]] = Counter()
+        for address, block in self.blocks.items():
+            if address not in without:
+                sizes[block.steps] += block.size_bytes
         steps: frozenset[Step] = frozenset()
-        for more, _ in self.sizes.most_common():
+        for more, _ in sizes.most_common():
             if len(steps | more) <= _MOST_STEPS:
                 steps |= more
-                if sum(size for each, size in self.sizes.items() if each <= steps) >= needed_bytes:
+                if sum(size for each, size in sizes.items() if each <= steps) >= needed_bytes:
                     return sorted(steps, key=lambda step: step.text)
         return []
 
@@ -103,9 +115,9 @@ def find(card: int, roots: Roots, usage: Usage, budget: Budget) -> Spare:
         walk.seen = _Beyond(in_use)
         finished = finished and walk.follow([deque([start])], budget)
     if not finished:
-        return Spare(Counter(), cache_bytes, set())
+        return Spare({}, cache_bytes, set())
 
-    groups: dict[frozenset[tuple[Root, str]], int] = defaultdict(int)
+    freeable: dict[int, tuple[list[tuple[Root, str]], int]] = {}
     reaches: dict[tuple[Root, str], _Reach] = {}
     for extent, ways in blocks.values():
         actions = {}
@@ -119,16 +131,36 @@ def find(card: int, roots: Roots, usage: Usage, budget: Budget) -> Spare:
                 break
         else:
             copied = (reach for (_, action), reach in actions.items() if action == "copy")
-            groups[frozenset(actions)] += extent.size_bytes - sum(it.shown_bytes for it in copied)
+            freed_bytes = extent.size_bytes - sum(it.shown_bytes for it in copied)
+            freeable[extent.address] = list(actions), freed_bytes
             for key, reach in actions.items():
                 reaches.setdefault(key, _Reach(reach.node)).add(reach.node, 0)
 
     steps = {key: _step(*key, reach, usage) for key, reach in reaches.items()}
-    sizes: Counter[frozenset[Step]] = Counter()
-    for keys, size_bytes in groups.items():
-        if all(steps[key] for key in keys):
-            sizes[frozenset(filter(None, map(steps.get, keys)))] += size_bytes
-    return Spare(sizes, cache_bytes, blocks.keys() - needed)
+    with_steps = {
+        address: Freeable(frozenset(filter(None, map(steps.get, keys))), size_bytes)
+        for address, (keys, size_bytes) in freeable.items()
+        if all(steps[key] for key in keys)
+    }
+    return Spare(with_steps, cache_bytes, blocks.keys() - needed)
+
+
+def kept_by_libraries(spare: Spare, roots: Roots, usage: Usage, budget: Budget) -> dict[int, Node]:
+    """The spare blocks that a library's globals lead to as well, as far as it gets in time.
+
+    Libraries are most of the heap, so this is worth asking only once there is a plan.
+    """
+    kept: dict[int, Node] = {}
+
+    def found(extent: Extent, node: Node) -> None:
+        if extent.address in spare.blocks:
+            kept.setdefault(extent.address, node)
+
+    modules, cleared = roots.of_libraries_beyond_reach()
+    walk = Walk(found)
+    walk.exclude((*roots.excluded, *cleared, *map(id, (*usage.frames, *usage.errors))))
+    walk.follow([modules, walk.library_code], budget)
+    return kept
 
 
 def _sort_roots(roots: Roots, usage: Usage, pace: Pace) -> tuple[Queue, Queue, Queue]:

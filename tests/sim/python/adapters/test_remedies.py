@@ -13,7 +13,7 @@ def use(*_): return array()
 
 def advice(python, text):
     report = python.under_run(FIRST_LINES + textwrap.dedent(text), status=1).stderr
-    assert "failed with" not in report, report
+    assert "failed with" not in report and "could not write" not in report, report
     return report.partition("Nothing more could be reclaimed. ")[2]
 
 
@@ -53,6 +53,26 @@ def test_what_is_not_needed_again_is_named(python, text, expected):
 )
 def test_what_is_in_use_or_too_small_is_not(python, text):
     assert advice(python, text).startswith("Free some of it first, or run with --spill")
+
+
+@pytest.mark.parametrize(
+    ("keep", "holder"),
+    [
+        ("json.cache = x", "a library's `json.cache`"),
+        ("json.cache = {1: [x[:9]]}", "a library's `json.cache[1][0]`"),
+        ("json.JSONEncoder.last = x", "JSONEncoder.last`"),
+        ("json.memo = functools.cache([x].pop); json.memo()", "`json.memo`"),
+    ],
+)
+def test_a_name_is_not_to_be_deleted_if_a_library_keeps_the_memory_too(python, keep, holder):
+    said = advice(python, f"import functools, json\nx = array()\n{keep}\nuse()")
+    assert "elete" not in said and holder in said.partition("is also kept by")[2], said
+
+
+def test_another_name_is_given_in_place_of_one_that_a_library_shares(python):
+    text = "import json\nx = json.cache = array(400)\ny = array(300)\narray(400)"
+    said = advice(python, text)
+    assert said.startswith("Delete `y` first") and "also kept" not in said, said
 
 
 @pytest.mark.parametrize(
