@@ -314,14 +314,15 @@ fn forward_synchronous(
 /// Frees a pooled block of either kind in `stream`'s order.
 #[inline]
 pub fn free_pooled(state: &State, address: u64, stream: Stream) -> Result<(), Error> {
-    let block = events::freeing(
+    // Only the flag leaves the closure: a whole block would be written in pieces and read whole.
+    let was_ordered = events::freeing(
         address,
         stream,
         #[inline(always)]
-        || state.engine.free(address, Free::StreamOrdered(stream)),
-        Result::is_ok,
+        || Ok((state.engine.free(address, Free::StreamOrdered(stream))?).ordered),
+        Result::<bool, Error>::is_ok,
     );
-    if !block?.ordered {
+    if !was_ordered? {
         state.blocks.forget_pooled(&state.engine, address);
     }
     Ok(())

@@ -265,14 +265,16 @@ pub fn free(address: u64) -> bool {
             }
             let stream = (events::is_recording().then(|| find(address)).flatten())
                 .map_or(Stream::LEGACY, |(_, stream)| stream);
-            let block = events::freeing(
+            events::freeing(
                 address,
                 stream,
                 #[inline(always)]
-                || state.engine.free(address, Free::InOwnOrder),
-                Result::is_ok,
-            );
-            block.ok().map(|block| (block.card, block.bytes))
+                || {
+                    let block = state.engine.free(address, Free::InOwnOrder).ok()?;
+                    Some((block.card, block.bytes))
+                },
+                Option::is_some,
+            )
         },
     );
     let Some((card, bytes)) = freed.flatten() else {
