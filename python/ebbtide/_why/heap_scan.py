@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain, filterfalse, starmap
-from operator import is_not
+from operator import is_, is_not
 from typing import Any
 
 from ebbtide._native import HeapScan, IdSet
@@ -31,7 +31,8 @@ def within(budget: Budget, scan: HeapScan) -> Iterator[Any]:
 @collector.paused()
 def instances(kinds: Iterable[int]) -> list[Any]:
     """The tracked objects whose classes have these ids. All four frameworks' arrays are tracked."""
-    return [each for each in HeapScan(kinds=list(kinds)) if each is not None]
+    # One native call: each collection restarts a scan, so beside another thread's none might end.
+    return list(filter(partial(is_not, None), HeapScan(kinds=list(kinds))))
 
 
 @collector.paused()
@@ -58,7 +59,7 @@ def has_instance(kind: type) -> bool:
 
 def _is_frozen() -> bool:
     """Any freeze includes `os`. `get_freeze_count` will not do: in Python 3.12 it is never 0."""
-    return not any(each is os for each in HeapScan())
+    return not any(map(partial(is_, os), HeapScan()))
 
 
 def may_find_more(walk: Walk, is_open: Callable[[Extent], bool], budget: Budget) -> bool:

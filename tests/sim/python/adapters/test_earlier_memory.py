@@ -99,6 +99,21 @@ def test_a_request_that_has_failed_fits_after_install(python):
     """)
 
 
+def test_install_ends_beside_a_thread_that_keeps_collecting_garbage(python):
+    python.plain("""
+        import ebbtide, gc, threading
+        def collect():
+            while not installed.wait(0.001): gc.collect(0)
+        use_card(0)
+        block, heap, installed = malloc(MIB * 8), [[] for _ in range(3 << 20)], threading.Event()
+        threading.Thread(target=collect).start()
+        sys.setswitchinterval(0.0005)
+        ebbtide.install()
+        installed.set()
+        assert ebbtide.stats().live_bytes == 8 * MIB
+    """)
+
+
 def test_with_the_gpu_busy_caches_and_queued_frees_go_later(python):
     program = """
         import cupy, ebbtide, torch
