@@ -36,9 +36,12 @@ impl Deadline {
     /// Sleeps a little, or returns false if it is time to give up. A thread that is capturing gives
     /// up at once, since no fence can be recorded until its capture ends.
     pub fn pause(&mut self, contexts: &Contexts) -> bool {
-        let goes_on = !self.remaining().is_zero()
-            && process::is_running()
-            && !contexts.fence_lock.is_capturing_here();
+        !contexts.fence_lock.is_capturing_here() && self.pause_even_in_a_capture()
+    }
+
+    /// The same, in a wait for something other than a fence.
+    pub fn pause_even_in_a_capture(&mut self) -> bool {
+        let goes_on = !self.remaining().is_zero() && process::is_running();
         if goes_on {
             thread::sleep(self.pause);
             self.pause = (self.pause * 2).min(Duration::from_millis(1));

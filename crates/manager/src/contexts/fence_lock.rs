@@ -62,8 +62,16 @@ pub(crate) struct ExclusiveGuard<'g>(&'g FenceLock);
 impl FenceLock {
     /// Never waits, since a capture may last for ever.
     pub fn enter(&self, purpose: Purpose) -> Option<Guard<'_>> {
+        self.enter_if(purpose, |it| it.captures.is_empty() && !it.searching)
+    }
+
+    pub fn enter_beside_captures(&self) -> Option<Guard<'_>> {
+        self.enter_if(Purpose::Context, |_| true)
+    }
+
+    fn enter_if(&self, purpose: Purpose, allowed: fn(&State) -> bool) -> Option<Guard<'_>> {
         let mut state = self.state.lock();
-        let open = state.exclusive == 0 && state.captures.is_empty() && !state.searching;
+        let open = state.exclusive == 0 && allowed(&state);
         state.guards[purpose as usize] += usize::from(open);
         open.then(|| Guard(self, purpose))
     }

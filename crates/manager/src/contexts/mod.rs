@@ -300,6 +300,11 @@ impl Contexts {
         self.guard(Purpose::Context)
     }
 
+    /// The same during a capture too, for a thread that is relaxed and uses only a stream of its own.
+    pub(crate) fn use_guard_beside_captures(&self) -> Option<Guard<'_>> {
+        process::is_running().then(|| self.fence_lock.enter_beside_captures())?
+    }
+
     fn guard(&self, purpose: Purpose) -> Option<Guard<'_>> {
         process::is_running().then(|| self.fence_lock.enter(purpose))?
     }
@@ -366,7 +371,7 @@ impl Contexts {
         let outcome = Arc::new(OnceLock::new());
         let (this, done) = (self.clone(), outcome.clone());
         spawn(name, move || _ = done.set(work(&this))).then(|| {
-            while outcome.get().is_none() && deadline.pause(self) {}
+            while outcome.get().is_none() && deadline.pause_even_in_a_capture() {}
             outcome.get() == Some(&true)
         })
     }

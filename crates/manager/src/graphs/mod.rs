@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use foldhash::{HashMap, HashSet};
 
 pub use self::tables::TABLE_BYTES;
+use self::tables::Tables;
 use crate::card::Cards;
 use crate::contexts::Contexts;
 use crate::launch_gate::LaunchGate;
@@ -38,6 +39,8 @@ struct Graph {
     own: Option<Arc<Inputs>>,
     /// The others, by their node. A copy has its original's own under that graph's handle.
     included: HashMap<Handle, Vec<Arc<Inputs>>>,
+    /// Only an executable graph has any.
+    tables: Arc<Tables>,
 }
 
 #[derive(Default)]
@@ -181,11 +184,31 @@ impl Graphs {
     ) {
         let inputs = self.new_inputs();
         words(&mut |word| inputs.add(word));
-        let state = &mut *self.state.lock();
+        self.include(executable, node, vec![inputs]);
+    }
+
+    /// The same for a node that now does what the graph `child` does.
+    pub fn set_child(&self, executable: Option<Handle>, node: Handle, child: Handle) {
+        let inputs = self.state.lock().inputs_of(child).cloned().collect();
+        self.include(executable, node, inputs);
+    }
+
+    fn include(&self, executable: Option<Handle>, node: Handle, inputs: Vec<Arc<Inputs>>) {
+        let mut state = self.state.lock();
         let graph = executable.or_else(|| state.owners.get(&node).copied());
-        if let Some(graph) = graph.and_then(|it| state.graphs.get_mut(&it)) {
-            graph.included.insert(node, vec![inputs]);
+        let Some(graph) = graph.and_then(|it| state.graphs.get_mut(&it)) else {
+            return;
+        };
+        graph.included.insert(node, inputs.clone());
+        let tables = graph.tables.clone();
+        drop(state);
+        if executable.is_some() {
+            self.follow(tables, inputs);
         }
+    }
+
+    fn follow(&self, tables: Arc<Tables>, inputs: Vec<Arc<Inputs>>) {
+        (self.gate).inspect(|gate| tables.follow(&self.contexts, gate, inputs));
     }
 
     /// Shows `visit` the address of each block that a graph points into, perhaps several times.
@@ -215,11 +238,22 @@ impl Graphs {
         }
     }
 
-    /// `executable` now does what `graph` does.
+    /// The new `executable` does what `graph` does.
     pub fn instantiate(&self, graph: Handle, executable: Handle) {
+        self.destroy(executable);
+        self.update(graph, executable);
+    }
+
+    /// `executable` now does what `graph` does.
+    pub fn update(&self, graph: Handle, executable: Handle) {
+        let tables = (self.state.lock().graphs.get(&executable)).map(|it| it.tables.clone());
+        let tables = tables.unwrap_or_default();
         self.copy(graph, executable);
-        let inputs = self.state.lock().inputs_of(executable).cloned().collect();
-        (self.gate).inspect(|gate| tables::follow(&self.contexts, gate, inputs));
+        let mut state = self.state.lock();
+        state.graphs.entry(executable).or_default().tables = tables.clone();
+        let inputs = state.inputs_of(executable).cloned().collect();
+        drop(state);
+        self.follow(tables, inputs);
     }
 
     /// `copy` now does what `graph` does, as its clone or its executable graph.
@@ -230,16 +264,6 @@ impl Graphs {
         included.extend(original.and_then(|it| Some((graph, vec![it.own.clone()?]))));
         state.forget(copy);
         state.graphs.entry(copy).or_default().included = included;
-    }
-
-    /// A `node` of `parent` now does what `child` does.
-    pub fn embed(&self, child: Handle, parent: Handle, node: Handle) {
-        let mut state = self.state.lock();
-        let (inputs, parent) = (
-            state.inputs_of(child).cloned().collect(),
-            state.owner(parent),
-        );
-        (state.graphs.entry(parent).or_default().included).insert(node, inputs);
     }
 
     /// `graph` is a part of `parent` from now on, and ends with it.

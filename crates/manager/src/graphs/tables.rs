@@ -1,5 +1,6 @@
 //! Tables of pointers in GPU memory, as batched and fused kernels take them. A graph that points into a
-//! table reaches what the table points into, so its small inputs are read as it is made executable.
+//! table reaches what the table points into, so an executable graph's small inputs are read as it
+//! first points into each. A program may update the graph at each step, so none is read again.
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
@@ -12,11 +13,16 @@ use foldhash::{HashMap, HashSet};
 use super::Inputs;
 use crate::contexts::{Contexts, Deadline};
 use crate::launch_gate::LaunchGate;
+use crate::sync::Mutex;
 
 /// A block of this size or more is taken to be data.
 pub const TABLE_BYTES: u64 = 1 << 20;
 /// A copy may queue up behind a kernel that spins until the caller goes on.
 const TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The pooled addresses in each block that has been read for one executable graph.
+#[derive(Default)]
+pub(super) struct Tables(Mutex<HashMap<u64, Arc<[u64]>>>);
 
 /// One reading, of one graph's inputs.
 struct Reading<'a> {
@@ -25,44 +31,69 @@ struct Reading<'a> {
     deadline: Deadline,
     /// By card.
     streams: HashMap<usize, OwnedStream>,
-    /// The addresses in each block that has been read.
-    found: HashMap<u64, Vec<u64>>,
 }
 
-/// Adds to each of `all` what its tables point into. A copy has no timeout, so another thread makes them.
-pub(super) fn follow(
-    contexts: &Arc<Contexts>,
-    gate: &'static LaunchGate,
-    mut all: Vec<Arc<Inputs>>,
-) {
-    all.retain(|inputs| !inputs.tables.lock().is_empty());
-    if all.is_empty() {
-        return;
-    }
-    let read = move |contexts: &Contexts| {
-        let mut deadline = Deadline::after(TIMEOUT);
-        // No guard is given while any thread captures.
-        let _guard = loop {
-            match contexts.use_guard() {
-                Some(guard) => break guard,
-                None if deadline.pause(contexts) => {}
-                None => return false,
-            }
-        };
-        let read_all = || {
-            let _relaxed = contexts.driver().relax();
-            let mut reading = Reading {
-                contexts,
-                gate,
-                deadline,
-                streams: HashMap::default(),
-                found: HashMap::default(),
+impl Tables {
+    /// Adds to each of `all` what its tables point into. A copy has no timeout, so another thread makes them.
+    pub fn follow(
+        self: Arc<Self>,
+        contexts: &Arc<Contexts>,
+        gate: &'static LaunchGate,
+        mut all: Vec<Arc<Inputs>>,
+    ) {
+        all.retain(|inputs| !self.extend(inputs, |_| None));
+        if all.is_empty() {
+            return;
+        }
+        let read = move |contexts: &Contexts| {
+            let mut deadline = Deadline::after(TIMEOUT);
+            let _guard = loop {
+                match contexts.use_guard_beside_captures() {
+                    Some(guard) => break guard,
+                    None if deadline.pause(contexts) => {}
+                    None => return false,
+                }
             };
-            all.into_iter().for_each(|inputs| reading.follow(&inputs));
+            let read_all = || {
+                // Only a relaxed thread may wait for its own stream while another captures.
+                let _relaxed = contexts.driver().relax().ok()?;
+                let mut reading = Reading {
+                    contexts,
+                    gate,
+                    deadline,
+                    streams: HashMap::default(),
+                };
+                for inputs in all {
+                    self.extend(&inputs, |it| {
+                        Some(reading.read(&inputs, it).unwrap_or_default())
+                    });
+                }
+                Some(())
+            };
+            process::in_background(read_all).is_some()
         };
-        process::in_background(read_all).is_some()
-    };
-    contexts.on_another_thread(c"ebbtide-tables", Deadline::after(TIMEOUT), read);
+        contexts.on_another_thread(c"ebbtide-tables", Deadline::after(TIMEOUT), read);
+    }
+
+    /// Adds what the tables lead to, through further tables too. Returns false if `read` declines one.
+    fn extend(&self, inputs: &Inputs, mut read: impl FnMut(u64) -> Option<Vec<u64>>) -> bool {
+        let mut seen = HashSet::default();
+        loop {
+            let unseen = Vec::from_iter(inputs.tables.lock().difference(&seen).copied());
+            if unseen.is_empty() {
+                return true;
+            }
+            for table in unseen {
+                seen.insert(table);
+                let known = self.0.lock().get(&table).cloned();
+                let Some(addresses) = known.or_else(|| read(table).map(Arc::from)) else {
+                    return false;
+                };
+                addresses.iter().for_each(|&it| inputs.add(it));
+                self.0.lock().insert(table, addresses);
+            }
+        }
+    }
 }
 
 impl Drop for Reading<'_> {
@@ -75,24 +106,6 @@ impl Drop for Reading<'_> {
 }
 
 impl Reading<'_> {
-    fn follow(&mut self, inputs: &Inputs) {
-        let mut seen = HashSet::default();
-        loop {
-            let unseen = Vec::from_iter(inputs.tables.lock().difference(&seen).copied());
-            if unseen.is_empty() {
-                return;
-            }
-            for table in unseen {
-                seen.insert(table);
-                if !self.found.contains_key(&table) {
-                    let addresses = self.read(inputs, table).unwrap_or_default();
-                    self.found.insert(table, addresses);
-                }
-                self.found[&table].iter().for_each(|&it| inputs.add(it));
-            }
-        }
-    }
-
     /// The pooled addresses in the block at `table`.
     fn read(&mut self, inputs: &Inputs, table: u64) -> Option<Vec<u64>> {
         let has_time = process::is_running() && !self.deadline.remaining().is_zero();

@@ -148,6 +148,20 @@ pub unsafe fn add_work(
     })
 }
 
+pub unsafe fn add_child(
+    call: &Call<impl Fn() -> CUresult>,
+    out: *mut Ptr,
+    graph: Ptr,
+    child: Ptr,
+) -> CUresult {
+    after(call, |graphs| {
+        // SAFETY: the driver has just written the node's handle.
+        let node = unsafe { *out } as usize;
+        graphs.add_nodes(graph as usize, [node]);
+        graphs.set_child(None, node, child as usize);
+    })
+}
+
 pub unsafe fn set_work(
     call: &Call<impl Fn() -> CUresult>,
     executable: Option<Ptr>,
@@ -176,10 +190,12 @@ pub unsafe fn set_node(
 ) -> CUresult {
     // SAFETY: the caller's promise. The first word of a child's parameters is its graph.
     unsafe {
-        match (executable, work.as_ref()) {
-            (Some(parent), Some(work)) if work.type_ == sys::CU_GRAPH_NODE_TYPE_GRAPH => {
-                let child = work.reserved1[0] as usize;
-                after(call, |it| it.embed(child, parent as usize, node as usize))
+        match work.as_ref() {
+            Some(work) if work.type_ == sys::CU_GRAPH_NODE_TYPE_GRAPH => {
+                let (parent, child) = (executable.map(|it| it as usize), work.reserved1[0]);
+                after(call, |it| {
+                    it.set_child(parent, node as usize, child as usize)
+                })
             }
             _ => set_work(call, executable, node, Operands::of_node(work)),
         }
@@ -200,7 +216,7 @@ pub unsafe fn add_node(
         match (*node).type_ {
             // The words are a `CUDA_CHILD_GRAPH_NODE_PARAMS`.
             sys::CU_GRAPH_NODE_TYPE_GRAPH => {
-                graphs.embed(first as usize, graph, *out as usize);
+                graphs.set_child(None, *out as usize, first as usize);
                 if second as i32 == sys::CU_GRAPH_CHILD_GRAPH_OWNERSHIP_MOVE {
                     graphs.give_to(first as usize, graph);
                 }

@@ -265,13 +265,13 @@ hooks! { |call, default|
     #[gated(Nothing)]
     cuGraphClone(out: *mut Ptr, graph: Ptr) => graphs::clone(&call, graph, out);
     #[gated(Nothing)]
-    cuGraphExecUpdate(executable: Ptr, graph: Ptr, node: Ptr, outcome: Ptr) => graphs::after(&call, |it| it.instantiate(graph as usize, executable as usize));
+    cuGraphExecUpdate(executable: Ptr, graph: Ptr, node: Ptr, outcome: Ptr) => graphs::after(&call, |it| it.update(graph as usize, executable as usize));
     #[gated(Nothing)]
-    cuGraphExecUpdate_v2(executable: Ptr, graph: Ptr, outcome: Ptr) => graphs::after(&call, |it| it.instantiate(graph as usize, executable as usize));
+    cuGraphExecUpdate_v2(executable: Ptr, graph: Ptr, outcome: Ptr) => graphs::after(&call, |it| it.update(graph as usize, executable as usize));
     #[gated(Nothing)]
-    cuGraphAddChildGraphNode(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, child: Ptr) => graphs::after(&call, |it| it.embed(child as usize, graph as usize, *out as usize));
+    cuGraphAddChildGraphNode(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, child: Ptr) => graphs::add_child(&call, out, graph, child);
     #[gated(Nothing)]
-    cuGraphExecChildGraphNodeSetParams(executable: Ptr, node: Ptr, child: Ptr) => graphs::after(&call, |it| it.embed(child as usize, executable as usize, node as usize));
+    cuGraphExecChildGraphNodeSetParams(executable: Ptr, node: Ptr, child: Ptr) => graphs::after(&call, |it| it.set_child(Some(executable as usize), node as usize, child as usize));
     #[gated(Nothing)]
     cuGraphAddNode(out: *mut Ptr, graph: Ptr, nodes: Ptr, count: usize, node: *const CUgraphNodeParams) => graphs::add_node(&call, out, graph, node);
     #[gated(Nothing)]

@@ -114,10 +114,20 @@ TABLES = """
 
         def graph_that_copies(table):
             arguments = result.data_ptr(), table.data_ptr(), 4, side.cuda_stream
-            graph = capture(lambda: call("cuMemcpyAsync", *arguments))
+            return capture(lambda: call("cuMemcpyAsync", *arguments))
+
+        def executable_of(graph):
             executable = ask("cuGraphInstantiateWithFlags", graph, 0)
             call("cuGraphDestroy", graph)
             return executable
+
+        def is_kept_by(executable):
+            middle = data.data_ptr() + 100 * MIB
+            assert not dropped()
+            call("cuMemcpyAsync", result.data_ptr(), middle, 4, 0)
+            assert holds(result, 6)
+            call("cuGraphExecDestroy", executable)
+            eventually(dropped)
 """
 
 
@@ -127,13 +137,46 @@ TABLES = """
 )
 def test_so_does_one_that_a_table_of_pointers_leads_to(torch, table):
     program = f"""
-        executable = graph_that_copies(table := {table})
-        middle = data.data_ptr() + 100 * MIB
-        assert not dropped()
-        call("cuMemcpyAsync", result.data_ptr(), middle, 4, 0)
-        assert holds(result, 6)
-        call("cuGraphExecDestroy", executable)
-        eventually(dropped)
+        is_kept_by(executable_of(graph_that_copies(table := {table})))
+    """
+    passes(torch.under_run, TABLES + program)
+
+
+def test_a_table_is_read_during_another_capture_too(torch):
+    program = """
+        graph, made = graph_that_copies(table := on_the_card(data)), []
+        call("cuGraphDestroy", capture(lambda: made.append(executable_of(graph))))
+        is_kept_by(*made)
+    """
+    passes(torch.under_run, TABLES + program)
+
+
+def test_an_update_reads_only_the_tables_that_are_new(torch):
+    program = """
+        def downloads_in_an_update(table):
+            graph, before = graph_that_copies(table), calls(b"cuMemcpyDtoHAsync")
+            call("cuGraphExecUpdate_v2", executable, graph, (word * 3)())
+            call("cuGraphDestroy", graph)
+            return calls(b"cuMemcpyDtoHAsync") - before
+
+        calls, first, second = driver().ebbtide_sim_calls, on_the_card(result), on_the_card(data)
+        executable = executable_of(graph_that_copies(first))
+        assert list(map(downloads_in_an_update, [first, second, first, second])) == [0, 1, 0, 0]
+        is_kept_by(executable)
+    """
+    passes(torch.under_run, TABLES + program)
+
+
+def test_so_is_a_table_that_an_executables_node_is_pointed_at(torch):
+    program = """
+        start = ctypes.addressof(values := (word * 4)(result.data_ptr(), result.data_ptr(), 1, 0))
+        arguments, ones = (word * 4)(*range(start, start + 32, 8)), 1 << 32 | 1
+        graph, table = capture(lambda: launch(add, arguments)), on_the_card(data)
+        call("cuGraphGetNodes", graph, byref(node := word()), byref(word(1)))
+        executable, values[1] = executable_of(graph), table.data_ptr()
+        parameters = (word * 9)(add, ones, ones, ones, 0, ctypes.addressof(arguments))
+        call("cuGraphExecKernelNodeSetParams_v2", executable, node.value, parameters)
+        is_kept_by(executable)
     """
     passes(torch.under_run, TABLES + program)
 

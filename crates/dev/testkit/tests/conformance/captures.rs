@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use ebbtide_cuda::Stream;
+use ebbtide_cuda::{Allocation, OwnedStream, Stream};
 
 use crate::support::*;
 
@@ -126,6 +126,19 @@ fn the_modes_govern_queries_of_other_work() {
         survives_other_thread(&card, |_| driver.synchronize_stream(other.get())),
     ];
     assert_eq!(outcomes, [UNLESS_BOTH_GLOBAL; 3]);
+}
+
+#[test]
+fn a_relaxed_thread_may_download_on_a_stream_of_its_own() {
+    let card = Card::new();
+    let (driver, block) = (card.driver, Allocation::new(card.driver, PAGE).unwrap());
+    let address = block.address();
+    let outcome = survives_other_thread(&card, |_| {
+        let (_relaxed, own) = (driver.relax().unwrap(), OwnedStream::new(driver).unwrap());
+        // SAFETY: the block outlives the copy.
+        unsafe { driver.download(&mut vec![0; 1 << 19], address, own.get()) }.unwrap();
+    });
+    assert_eq!(outcome, ALWAYS);
 }
 
 #[test]
