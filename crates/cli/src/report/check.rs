@@ -15,7 +15,8 @@ use crate::failure::Failure;
 use crate::output::say;
 
 pub const STATUSES: &str = "With --check or --max-peak, the exit status is 0 if the run passes, 1 \
-    if it fails, 2 if it cannot be checked, and 3 if nothing was found but part of the run is missing.";
+    if it fails, 2 if it cannot be checked, and 3 if nothing was found but part of the run is missing or \
+    a process exited with an error.";
 /// How many lines of each list the message has. The JSON has all.
 const MOST_LINES: usize = 10;
 
@@ -84,12 +85,20 @@ impl Rules {
         let cut_off = report.recordings.iter().filter(|it| it.summary.cut_off);
         let cut_off = cut_off.map(|it| {
             format!(
-                "{:?} stops before its program's exit: that was killed, called _exit or is still \
-                 running, or the file was cut short",
+                "{:?} stops before its program's exit: that was killed or is still running, or the \
+                 file was cut short",
                 it.path
             )
         });
-        let gaps = cut_off.chain(files.gaps).map(|gap| gap + ".");
+        // It may have died of a refusal that is not in the recording, or that it seemed to outlive.
+        let failed = report.recordings.iter().filter_map(|it| {
+            let status = it.summary.exit_status.filter(|&status| status != 0)?;
+            Some(format!(
+                "the program of {:?} exited with status {status}, so it may not have done all its work",
+                it.path
+            ))
+        });
+        let gaps = cut_off.chain(failed).chain(files.gaps).map(|gap| gap + ".");
         let gaps: Vec<_> = gaps.unique().collect();
         Ok(Some(Check {
             verdict: match (&reasons[..], &gaps[..]) {

@@ -120,6 +120,16 @@ fn a_status_of_0_is_no_recovery_unless_a_later_request_succeeded() {
 }
 
 #[test]
+fn a_run_that_exits_with_an_error_cannot_pass() {
+    let machine = Machine::without_driver();
+    let mut writer = rank("a", 0, GIB);
+    writer.put(&END).put(&Record::Exit { status: 1 });
+    machine.write("out", &writer.file);
+    let said = verdict(3, &machine, "out --max-peak 2GiB");
+    assert!(said.contains("exited with status 1"), "{said}");
+}
+
+#[test]
 fn a_thinned_recording_is_checked_like_any_other() {
     let machine = Machine::without_driver();
     let mut writer = rank("a", 0, GIB);

@@ -76,7 +76,13 @@ impl Thinner {
         }
     }
 
-    fn is_thinning(&self) -> bool {
+    /// Whether it has had an end record.
+    pub fn has_ended(&self) -> bool {
+        self.has_ended
+    }
+
+    /// Whether it is holding records back.
+    pub fn is_thinning(&self) -> bool {
         self.events > self.whole_events && !self.has_ended
     }
 

@@ -19,6 +19,8 @@ pub struct Summary {
     pub duration_ns: u64,
     /// Whether it stops before the program's exit.
     pub cut_off: bool,
+    /// The program's, if that was recorded.
+    pub exit_status: Option<u32>,
     /// How many allocations, frees and failures it has.
     pub events: u64,
     /// What was left out, if the run was too long to keep every event.

@@ -88,6 +88,7 @@ impl Position {
 pub struct FirstPass {
     pub header: Header,
     pub cut_off: bool,
+    pub exit_status: Option<u32>,
     pub whole_bytes: u64,
     pub end: Position,
     pub last_request_ns: u64,
@@ -106,7 +107,6 @@ pub struct FirstPass {
     line_numbers: HashMap<(usize, u32), usize>,
     last_failed_line: Option<usize>,
     last_request_failed: bool,
-    has_exited_well: bool,
 }
 
 impl FirstPass {
@@ -157,7 +157,7 @@ impl FirstPass {
                 card, bytes, site, ..
             } => self.request(card, site, bytes, true)?,
             Record::Mark { label, .. } => self.marks.add(label, self.end.clock),
-            Record::Exit { status } => self.has_exited_well = status == 0,
+            Record::Exit { status } => self.exit_status = Some(status),
             Record::Thinned { omitted_events } => {
                 let from_ns = self.thinning.map_or(self.end.time_ns, |it| it.from_ns);
                 self.thinning = Some(Thinned {
@@ -251,7 +251,7 @@ impl FirstPass {
     /// The line whose failure ended the program's work.
     pub fn fatal_line(&self) -> Option<usize> {
         // A status of 0 is not enough by itself: Fortran's `stop` gives that, whatever the reason.
-        if self.has_exited_well && !self.last_request_failed {
+        if self.exit_status == Some(0) && !self.last_request_failed {
             return None;
         }
         self.last_failed_line.filter(|&line| {

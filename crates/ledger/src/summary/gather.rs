@@ -33,6 +33,7 @@ pub fn summary(mut tally: Tally) -> Summary {
         began_unix_ns: first_pass.header.began_unix_ns,
         duration_ns: first_pass.end.time_ns,
         cut_off: first_pass.cut_off,
+        exit_status: first_pass.exit_status,
         events: first_pass.end.event - first_pass.marks.count,
         thinned: first_pass.thinning,
         marks: first_pass.marks.count,

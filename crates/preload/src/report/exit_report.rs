@@ -145,7 +145,7 @@ extern "C" fn at_load() {
 pub extern "C" fn _exit(status: c_int) -> ! {
     if OWNER.load(Ordering::Relaxed) != 0 && is_owner() {
         print(status != 0);
-        recorder::flush_at_once();
+        recorder::end_at_once(status);
     }
     let real = REAL_EXIT.load(Ordering::Relaxed);
     // SAFETY: that is the type of `_exit`. Before our constructor has run, the system call must do.

@@ -16,7 +16,7 @@ def recordings(path):
 def test_a_recording_is_whole_however_the_program_ends(simulated, tmp_path, words):
     play(simulated, "steps", *words, record=tmp_path / "r")
     (recording,) = recordings(tmp_path / "r")
-    assert recording["cut_off"] == (words != ("ends",))
+    assert recording["cut_off"] == (words == ("killed",))
     assert recording["marks"] == 6
     assert recording["cards"][0]["end"]["live_bytes"] == 20 * MIB
 

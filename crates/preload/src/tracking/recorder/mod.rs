@@ -133,21 +133,25 @@ pub fn exiting() {
 extern "C" fn exited(status: c_int, _: *mut c_void) {
     exiting();
     with_sink(|sink| {
-        // A parent sees only the lowest byte.
-        let status = (status as u8).into();
-        sink.put(&Record::Exit { status });
+        sink.put(&exit_record(status));
         sink.flush()
     });
 }
 
+/// A parent sees only the lowest byte.
+fn exit_record(status: c_int) -> Record {
+    let status = (status as u8).into();
+    Record::Exit { status }
+}
+
 /// For `_exit`, which a signal handler may call: it waits for no lock, and allocates nothing.
-pub fn flush_at_once() {
+pub fn end_at_once(status: c_int) {
     if events::is_recording_to_a_file()
         && !process::is_fork()
         && let Some(mut stage) = STAGE.try_lock()
         && let Stage::Open(sink) = &mut *stage
     {
-        let _ = sink.flush();
+        let _ = sink.end_at_once(exit_record(status));
     }
 }
 

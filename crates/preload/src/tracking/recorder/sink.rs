@@ -47,7 +47,7 @@ pub struct Sink {
 impl Sink {
     pub fn open(path: &Path, process: &Process, run: &str, began: Instant) -> io::Result<Self> {
         let unix = (SystemTime::now() - began.elapsed()).duration_since(SystemTime::UNIX_EPOCH);
-        let mut buffer = Vec::new();
+        let mut buffer = Vec::with_capacity(BUFFER_BYTES);
         let began_unix_ns = unix.map_or(0, |unix| unix.as_nanos() as u64);
         let mut sink = Self {
             output: Output::open(path, process, run)?,
@@ -165,6 +165,19 @@ impl Sink {
     /// No tick will come any more.
     pub fn stop_buffering(&mut self) {
         self.may_buffer = false;
+    }
+
+    /// Ends the recording without allocating. To end an interval would, so a thinned one stays cut off.
+    pub fn end_at_once(&mut self, exit: Record) -> io::Result<()> {
+        self.flush()?;
+        if !self.thinner.is_thinning() {
+            if !self.thinner.has_ended() {
+                let time_ns = self.now_ns();
+                self.put(&Record::End { time_ns });
+            }
+            self.put(&exit);
+        }
+        self.flush()
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
