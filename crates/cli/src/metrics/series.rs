@@ -133,7 +133,7 @@ fn short_command(command: &[String]) -> String {
     let mut words = command.iter().map(String::as_str);
     // A program that retitles itself may put its arguments in the first word.
     let program = words.next().unwrap_or_default();
-    let mut short = name(program.split(" -").next().unwrap_or(program));
+    let mut short = name(program.split(' ').next().unwrap_or(program));
     if short.starts_with("python") {
         // After any other option, the next word might be code or that option's value.
         let is_plain_option =
@@ -164,6 +164,7 @@ mod tests {
             ("python|-c|secret", "python"),
             ("python|-|secret", "python"),
             ("/opt/server --token=a/secret", "server"),
+            ("gunicorn: worker password=secret", "gunicorn:"),
             ("", ""),
         ] {
             let words: Vec<_> = command.split_terminator('|').map(Into::into).collect();
