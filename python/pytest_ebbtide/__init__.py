@@ -35,6 +35,20 @@ def _is_marked(item: pytest.Item) -> bool:
     return any(marker.name in (LIMIT, NO_LEAKS) for marker in item.iter_markers())
 
 
+def _nearest(item: pytest.Item, name: str) -> pytest.Mark | None:
+    """A parameter's marker follows its function's, and a subclass's follows its base's."""
+    found = list(item.iter_markers_with_node(name))
+    return next((marker for node, marker in reversed(found) if node is found[0][0]), None)
+
+
+def _drop_leftovers(item: pytest.Item) -> None:
+    """After the teardown, pytest still has the fixtures' values and the test's `self`."""
+    for name in ("_instance", "_obj") * (getattr(item, "cls", None) is not None):
+        vars(item).pop(name, None)
+    if arguments := getattr(item, "funcargs", None):
+        arguments.clear()
+
+
 def pytest_collection_finish(session: pytest.Session) -> None:
     """This comes before any test, since a JAX backend that has started keeps its allocator."""
     if not session.config.option.collectonly and any(map(_is_marked, session.items)):
@@ -51,7 +65,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, None]:
     if _is_marked(item):
         from pytest_ebbtide.check import Check
 
-        check = Check(item.get_closest_marker(LIMIT), item.get_closest_marker(NO_LEAKS))
+        check = Check(_nearest(item, LIMIT), item.get_closest_marker(NO_LEAKS))
     yield
     if check is not None:
         check.close()
@@ -64,10 +78,12 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     """The failure becomes the call's own, so that `xfail` and other plug-ins treat it as any."""
     if (check := _checks.get(item)) and call.when == "call":
         check.judge_peak(call)
-        # Another plug-in runs this test, or a fixture has only just marked it.
-        if item not in _deferred:
-            check.judge_leaks()
-            _checks.pop(item).stop()
+    # Another plug-in runs this test, or a fixture has only just marked it. Its call is reported.
+    elif check and call.when == "teardown" and item not in _deferred:
+        if call.excinfo is None and check.call_to_check_for_leaks():
+            _drop_leftovers(item)
+            check.judge_leaks(call)
+        _checks.pop(item).stop()
 
 
 def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
@@ -83,8 +99,10 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
         _deferred.remove(item)
     if check := _checks.pop(item, None):
         # The traceback of a failed teardown keeps its fixtures alive.
-        if reports[-1].passed and (call := check.judge_leaks()):
-            reports[1] = hooks.pytest_runtest_makereport(item=item, call=call)
+        if reports[-1].passed and (call := check.call_to_check_for_leaks()):
+            _drop_leftovers(item)
+            if check.judge_leaks(call):
+                reports[1] = hooks.pytest_runtest_makereport(item=item, call=call)
         check.stop()
     for report in reports:
         hooks.pytest_runtest_logreport(report=report)

@@ -32,13 +32,15 @@ class Check:
         if call.excinfo is None and self._limit is not None:
             _fail(call, self._watch.excess(self._limit))
 
-    def judge_leaks(self) -> pytest.CallInfo[None] | None:
-        """Gives the test's call if it has passed so far, and now fails."""
+    def call_to_check_for_leaks(self) -> pytest.CallInfo[None] | None:
+        """The test's call, if it has passed so far and must not leak."""
         call = self._call
-        if call is None or call.excinfo is not None or not self._forbids_leaks:
-            return None
+        return call if call and call.excinfo is None and self._forbids_leaks else None
+
+    def judge_leaks(self, call: pytest.CallInfo[None]) -> bool:
+        """Fails `call` if there are any, and says whether it has."""
         _fail(call, self._watch.leaks())
-        return call if call.excinfo else None
+        return call.excinfo is not None
 
 
 def _size(marker: pytest.Mark) -> str:

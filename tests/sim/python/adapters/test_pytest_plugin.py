@@ -161,6 +161,10 @@ def test_what_is_not_the_tests_doing_or_is_on_its_way_out_is_no_leak(suite, prog
         def test_fixtures(data, model):
             model["gradients"] = alloc(16 * MIB)
 
+        class TestClass:
+            def test_an_attribute(self):
+                self.array = alloc(16 * MIB)
+
         def test_garbage():
             gc.disable()
             Cycle(alloc(16 * MIB))
@@ -189,7 +193,7 @@ def test_what_is_not_the_tests_doing_or_is_on_its_way_out_is_no_leak(suite, prog
         def test_a_new_context():
             on_a_thread(lambda: use_card(1))
     """)
-    suite.result.assert_outcomes(passed=9)
+    suite.result.assert_outcomes(passed=10)
 
 
 @pytest.mark.parametrize("options", [[], ["-p", "xdist", "-n", "2"]], ids=["alone", "xdist"])
@@ -292,11 +296,41 @@ def test_a_marker_that_a_fixture_adds_counts(suite):
         @pytest.fixture
         def strict(request):
             request.applymarker(no_leaks)
+            return []
 
         def test_leak(strict):
             kept.append(alloc(MIB))
+
+        def test_kept_by_a_fixture(strict):
+            strict.append(alloc(MIB))
     """)
-    assert found["leak"].startswith("failure: 1.0 MiB was left behind")
+    assert found["leak"].startswith("error: ") and "1.0 MiB was left behind" in found["leak"]
+    assert found["kept_by_a_fixture"] == "passed"
+
+
+def test_the_limit_of_a_parameter_or_a_subclass_wins(suite):
+    found = suite("""
+        @limit("30MiB")
+        @pytest.mark.parametrize("size_mib", [
+            pytest.param(20, marks=limit("10MiB")), 25, pytest.param(40, marks=limit("50MiB"))
+        ])
+        def test_size(size_mib):
+            alloc(size_mib * MIB)
+
+        @limit("30MiB")
+        class Base:
+            def test_inherited(self):
+                alloc(20 * MIB)
+
+        @limit("10MiB")
+        class TestTighter(Base): pass
+    """)
+    assert kinds(found) == {
+        "size[20]": "failure",
+        "size[25]": "passed",
+        "size[40]": "passed",
+        "inherited": "failure",
+    }
 
 
 def test_it_works_under_run_beside_a_recording(suite):
