@@ -13,6 +13,10 @@ from ebbtide._why.roots import Roots
 from ebbtide._why.spare import Spare, Step
 from ebbtide._why.usage import Usage
 
+# Of the time that is left. Beside a busy thread, to walk all libraries would take it all.
+_LIBRARY_SHARE = 0.5
+_UNCHECKED = "There was no time to check whether a library keeps that memory too."
+
 
 def advise(
     failure: dict[str, Any], errors: list[BaseException], census: Census, budget: Budget
@@ -30,14 +34,7 @@ def advise(
         # Nobody knows how much more the step will ask for, so a little room would not be enough.
         live_bytes = sum(roles[f"{role}_bytes"] for role in (*ROLES, "other"))
         needed_bytes = max(needed_bytes, live_bytes // 4)
-    steps = found.plan(needed_bytes)
-    kept = spare.kept_by_libraries(found, roots, usage, budget) if steps else {}
-    if kept and not (steps := found.plan(needed_bytes, without=kept)):
-        largest = max(kept, key=lambda address: found.blocks[address].size_bytes)
-        holder = wording.describe(*wording.classify(kept[largest]), arrays=1, shown_bytes=0)
-        sentence = f"Memory that your code no longer needs is also kept by {holder.text}."
-        failure["advice"] = [*failure["advice"], sentence]
-    if steps:
+    if steps := _plan(failure, found, needed_bytes, roots, usage, budget):
         if any(step.action == "detach" for step in steps):
             # They pile up with each step, so neither smaller steps nor more room would do.
             failure["spill_bytes"], ways = None, [way for way in ways if way == [NO_GRAD]]
@@ -50,6 +47,23 @@ def advise(
         }
         for way in ways
     ]
+
+
+def _plan(
+    failure: dict[str, Any], found: Spare, nbytes: int, roots: Roots, usage: Usage, budget: Budget
+) -> list[Step]:
+    """Steps that free that much though libraries keep what they keep. It says if that matters."""
+    if not found.plan(nbytes):
+        return []
+    kept, finished = spare.kept_by_libraries(found, roots, usage, budget.part(_LIBRARY_SHARE))
+    if not (steps := found.plan(nbytes, without=kept)):
+        largest = max(kept, key=lambda address: found.blocks[address].size_bytes)
+        holder = wording.describe(*wording.classify(kept[largest]), arrays=1, shown_bytes=0)
+        sentence = f"Memory that your code no longer needs is also kept by {holder.text}."
+        failure["advice"] = [*failure["advice"], sentence]
+    elif not finished:
+        failure["advice"] = [*failure["advice"], _UNCHECKED]
+    return steps
 
 
 def _qualified(steps: list[Step]) -> list[Step]:

@@ -123,7 +123,8 @@ def _bytes(found: re.Match[str] | None) -> int:
 
 def _place(entries: list[TracebackType]) -> dict[str, Any] | None:
     for entry in reversed(entries):
-        if is_the_users(entry.tb_frame.f_globals):
+        # Cython's frames can have globals with no module's name.
+        if is_the_users(names := entry.tb_frame.f_globals) and package_of(names):
             code = entry.tb_frame.f_code
             line = max(entry.tb_lineno or 0, 0)
             return {"function": code.co_name, "file": code.co_filename, "line": line, "module": ""}

@@ -127,9 +127,13 @@ def _inside(library: dict[str, Any]) -> tuple[Node, Iterator[Any]]:
 def _history(visible: dict[str, Any], hidden: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """IPython has up to four names for one result. The most informative is enough."""
     outputs = hidden.get("Out")
-    if type(outputs) is dict:
-        yield "Out", outputs
-    named = set(map(id, list(outputs.values()))) if type(outputs) is dict else set()
+    outputs = outputs.copy() if type(outputs) is dict else {}
+    named = set(map(id, outputs.values()))
+    # `%reset -f out` can leave the last three results behind, so each of them is a root by itself.
+    latest = {id(hidden[name]) for name in ("_", "__", "___") if name in hidden}
+    numbers = {id(value): key for key, value in outputs.items() if id(value) in latest}
+    yield from ((f"Out[{key}]", outputs[key]) for key in numbers.values() if type(key) is int)
+    yield "Out", {key: value for key, value in outputs.items() if id(value) not in latest}
     for name in ("_", "__", "___"):
         if id(value := hidden.get(name)) not in named:
             is_visible = dict.get(visible, name) is value

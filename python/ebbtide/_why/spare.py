@@ -57,8 +57,13 @@ class Spare(NamedTuple):
             if len(steps | more) <= _MOST_STEPS:
                 steps |= more
                 if sum(size for each, size in sizes.items() if each <= steps) >= needed_bytes:
-                    return sorted(steps, key=lambda step: step.text)
+                    return sorted(steps, key=_order)
         return []
+
+
+def _order(step: Step) -> tuple[bool, str]:
+    """`%reset` removes the names that `%xdel` needs."""
+    return "%reset" in step.text, step.text
 
 
 @dataclass(slots=True)
@@ -145,22 +150,29 @@ def find(card: int, roots: Roots, usage: Usage, budget: Budget) -> Spare:
     return Spare(with_steps, cache_bytes, blocks.keys() - needed)
 
 
-def kept_by_libraries(spare: Spare, roots: Roots, usage: Usage, budget: Budget) -> dict[int, Node]:
-    """The spare blocks that a library's globals lead to as well, as far as it gets in time.
+def kept_by_libraries(
+    spare: Spare, roots: Roots, usage: Usage, budget: Budget
+) -> tuple[dict[int, Node], bool]:
+    """The spare blocks that a library's globals would still lead to, and whether it finished.
 
     Libraries are most of the heap, so this is worth asking only once there is a plan.
     """
     kept: dict[int, Node] = {}
+    # To change what goes into a container works whoever else refers to the container.
+    dropped = {
+        address
+        for address, block in spare.blocks.items()
+        if any(step.action not in ("copy", "detach") for step in block.steps)
+    }
 
     def found(extent: Extent, node: Node) -> None:
-        if extent.address in spare.blocks:
+        if extent.address in dropped:
             kept.setdefault(extent.address, node)
 
     modules, cleared = roots.of_libraries_beyond_reach()
     walk = Walk(found)
     walk.exclude((*roots.excluded, *cleared, *map(id, (*usage.frames, *usage.errors))))
-    walk.follow([modules, walk.library_code], budget)
-    return kept
+    return kept, not dropped or walk.follow([modules, walk.library_code], budget)
 
 
 def _sort_roots(roots: Roots, usage: Usage, pace: Pace) -> tuple[Queue, Queue, Queue]:

@@ -128,7 +128,6 @@ def remedy(root: Root, path: paths.Path, arrays: int) -> str | None:
 
 
 def _history_remedy(root: Root, path: paths.Path) -> str:
-    """`%reset -f out` can leave IPython's last three results behind, so it is only for many."""
     if entry := re.match(r"Out\[(\d+)\]", path.text):
         return f"Run `%xdel _{entry[1]}`"
     if root.name == "Out":

@@ -26,6 +26,7 @@ def advice(python, text):
         ("x = [array()]; y = {1: x}\nuse()", "Delete `x` and delete `y` first"),
         ("x = array(300); y = array(300)\narray(900)", "Delete `x` and delete `y` first"),
         ("x = array()[:9]\nuse()\nprint(x)", "Replace `x` with a copy"),
+        ("x = [array()[:9]]; sys.shared = x\nuse()\nprint(x)", "Replace `x[0]` with a copy"),
         ("try: (lambda x: use())(array())\nexcept MemoryError as e: use()", "Leave the `except`"),
     ],
 )
@@ -67,6 +68,12 @@ def test_what_is_in_use_or_too_small_is_not(python, text):
 def test_a_name_is_not_to_be_deleted_if_a_library_keeps_the_memory_too(python, keep, holder):
     said = advice(python, f"import functools, json\nx = array()\n{keep}\nuse()")
     assert "elete" not in said and holder in said.partition("is also kept by")[2], said
+
+
+def test_the_report_says_if_it_had_no_time_for_the_libraries(python):
+    text = "from ebbtide._why import advice\nadvice._LIBRARY_SHARE = 0\nx = array()\nuse()"
+    said = advice(python, text)
+    assert said.startswith("Delete `x` first") and "no time to check" in said, said
 
 
 def test_another_name_is_given_in_place_of_one_that_a_library_shares(python):

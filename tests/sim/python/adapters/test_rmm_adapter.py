@@ -163,6 +163,7 @@ def test_a_failure_is_rmms_own_error_with_a_report(with_rmm):
     assert "MemoryError: std::bad_alloc: out_of_memory" in stderr
     assert stderr.count("ebbtide: out of memory on GPU 0") == 1
     assert re.search(r"RMM +program.py:\d+ +kept by global `table`", stderr), stderr
+    assert re.search(r"came from RMM at program.py:\d+.*--spill", stderr), stderr
 
 
 def test_a_late_install_names_earlier_buffers_and_pools_later_ones(python, runtime):

@@ -152,6 +152,7 @@ def test_the_command_gets_the_holders_from_python(python, managed, version):
 )
 def test_a_notebook(python, tmp_path, start, first_cell):
     text = f"""
+        import re
         from gpu.frameworks.scenarios.kernel import Kernel
         kernel = Kernel()
         def show(cell): return kernel.show(cell, timeout_s=40)
@@ -167,6 +168,13 @@ def test_a_notebook(python, tmp_path, start, first_cell):
         assert remedy == f"Run `%xdel _{{number}}`"
         show(remedy.split("`")[1])
         assert "kept by" not in why()
+
+        for _ in range(5):
+            show("cupy.ndarray(180 << 20)")
+        report = show("cupy.ndarray(900 << 20)")["stderr"]
+        commands = re.findall("[Rr]un `(%.*?)`", report.partition("reclaimed.")[2])
+        assert len(commands) == 4 and not any(show(each)["error"] for each in commands), report
+        assert not show("cupy.ndarray(900 << 20).size")["error"]
 
         show("def step():\\n    batch = cupy.ndarray(600 << 20)\\n    cupy.ndarray(600 << 20)")
         failed = show("step()")
