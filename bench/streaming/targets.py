@@ -9,7 +9,7 @@ import ebbtide
 from ebbtide._streaming import _engine
 
 from . import sides
-from .data import GIB, MIB, Data, seconds
+from .data import GIB, MIB, Array, Data, seconds
 from .sides import cupy
 
 RUNS = 3
@@ -63,21 +63,27 @@ def _by_size(rates: dict[int, float]) -> str:
 
 
 def memory(report: Report, data: Data) -> None:
-    """It must be the first to use pageable memory, since the slots stay pinned."""
     held: list[int] = []
+    slots_bytes = 0
 
     def kernel(x: Any, constant: np.float32) -> Any:
         temporaries = [x + constant for _ in range(10)]
         held.append(ebbtide.stats().held_bytes)
         return temporaries[-1]
 
+    def side(source: Array, out: Array, constant: np.float32) -> None:
+        nonlocal slots_bytes
+        sides.mapped(kernel)(source, out, constant)
+        # The process is idle while the results are checked, and gives its slots back.
+        slots_bytes = _engine.pinned_bytes()
+
     taken = []
     for nbytes in (max(data.source.nbytes // 10, GIB), data.source.nbytes):
         ebbtide.trim()
         held.clear()
-        rate = data.rate(sides.mapped(kernel), nbytes)
-        taken.append((max(held), _engine.pinned_bytes()))
-        note = f"{max(held) / MIB:.0f} MiB on the card, {taken[-1][1] / MIB:.0f} MiB pinned"
+        rate = data.rate(side, nbytes)
+        taken.append((max(held), slots_bytes))
+        note = f"{max(held) / MIB:.0f} MiB on the card, {slots_bytes / MIB:.0f} MiB pinned"
         report.add(f"temporaries of 10 times the input, {nbytes / GIB:.1f} GiB", rate, "GB/s", note)
     for name, small, large in zip(("GPU", "pinned"), *taken, strict=True):
         report.judge(f"{name} memory for the larger / for the smaller", large / small, most=1)
