@@ -24,7 +24,7 @@ pub(crate) use self::graph_inputs::GraphId;
 pub use self::graph_inputs::Keeper;
 use self::graph_inputs::Kept;
 use self::switches::Switches;
-use self::table::ArenaTable;
+use self::table::{ArenaTable, Route};
 use crate::contexts::{Contexts, StreamKey};
 use crate::device::Device;
 use crate::error::Error;
@@ -247,7 +247,7 @@ impl Heap {
         Ok(self.describe(address - offset, block, None))
     }
 
-    /// Every way leads to one free, so that the block stays in registers.
+    /// A lazy arena's free makes no driver call, and is kept short. All others are out of line.
     #[inline(always)]
     fn free_on_stream(
         &self,
@@ -256,32 +256,34 @@ impl Heap {
         on_new_stream: impl FnOnce(Stream),
     ) -> Result<Option<Entry>, Error> {
         let key = match self.contexts.key_outside_capture(stream) {
-            Err(Error::Stopped) => None,
-            key => Some(key?),
+            Err(Error::Stopped) => return Ok(self.free_with_an_event(offset, None)),
+            key => key?,
         };
         let mut state = self.state.lock();
-        let route = key.and_then(|key| state.arenas.route(key));
-        let lazy = route.filter(|route| route.lazy).map(|route| route.arena);
-        let mut recorded = None;
-        if let (None, Some(key)) = (lazy, key) {
+        let route = state.arenas.route(key);
+        let Some(Route { arena, .. }) = route.filter(|route| route.lazy) else {
             drop(state);
             route.is_none().then(|| on_new_stream(stream));
-            recorded = self.record_free(stream, key);
-            state = self.state.lock();
-        }
-        // Where the stream cannot be fenced, a context fence will do: the free itself never fails.
-        let arena = lazy.unwrap_or_else(|| recorded.as_ref().map_or(self.deferred, |it| it.id));
+            return Ok(self.free_with_an_event(offset, Some((stream, key))));
+        };
         let block = state.free(offset, Some(arena));
         let much = state.pool.unfenced_bytes(arena) > self.most_bytes / UNFENCED_SHARE;
         drop(state);
-        if let (true, Some(_), Some(key)) = (much, lazy, key) {
+        if much {
             self.fence_early(key);
         }
         Ok(block)
     }
 
-    /// Returns the stream's arena, once its event covers a free that is made now.
+    /// Where the stream cannot be fenced, a context fence will do: the free itself never fails.
     #[inline(never)]
+    fn free_with_an_event(&self, offset: u64, on: Option<(Stream, StreamKey)>) -> Option<Entry> {
+        let recorded = on.and_then(|(stream, key)| self.record_free(stream, key));
+        let arena = recorded.as_ref().map_or(self.deferred, |it| it.id);
+        self.state.lock().free(offset, Some(arena))
+    }
+
+    /// Returns the stream's arena, once its event covers a free that is made now.
     fn record_free(&self, stream: Stream, key: StreamKey) -> Option<Arc<Arena>> {
         let arena = self.ordered_arena(stream, key).ok();
         arena.filter(|arena| arena.record_free(self, stream).is_ok())

@@ -312,7 +312,7 @@ fn forward_synchronous(
 }
 
 /// Frees a pooled block of either kind in `stream`'s order.
-#[inline]
+#[inline(always)]
 pub fn free_pooled(state: &State, address: u64, stream: Stream) -> Result<(), Error> {
     // Only the flag leaves the closure: a whole block would be written in pieces and read whole.
     let was_ordered = events::freeing(
