@@ -115,8 +115,11 @@ class FailedRun:
 
     def whatever_the_batch(self) -> Diagnosis | None:
         """If it is the weights, their gradients and the optimiser that do not fit."""
-        fills_the_step = self._is_in_step and self._fixed > self._other
-        if not self._is_training or (self._has_room_for_a_batch and not fills_the_step):
+        # A step may also be what meets a card that the program has filled with something else.
+        is_the_cause = (
+            self._fixed > self._other if self._is_in_step else not self._has_room_for_a_batch
+        )
+        if not (self._is_training and is_the_cause):
             return None
         needs, size = self._needs, _native.format_size
         parts = {

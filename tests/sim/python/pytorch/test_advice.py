@@ -105,6 +105,22 @@ def test_training_gets_advice_from_the_cause(torch):
     torch.under_run(program("train(300, 1)"), spill=f"{spill_bytes}B")
 
 
+def test_a_step_that_meets_a_leak_is_not_blamed(torch):
+    text = """
+        def train_and_keep_outputs():
+            model, outputs = Model(40), []
+            optimizer = torch.optim.AdamW(model.parameters())
+            model(batch(1)).sum().backward()
+            while True:
+                optimizer.step()
+                outputs.append(batch(8))
+        report, ways = advice_for(train_and_keep_outputs)
+        assert "kept by local `outputs`" in report and "Whatever the batch" not in report, report
+        assert ways[0] == [("free",)], report
+    """
+    torch.under_run(program(text), fresh=True)
+
+
 def test_a_pass_in_an_optimisers_closure_is_not_taken_for_its_step(torch):
     text = """
         def train_as_lightning_does(batch_mib):
