@@ -20,9 +20,17 @@ pub const TABLE_BYTES: u64 = 1 << 20;
 /// A copy may queue up behind a kernel that spins until the caller goes on.
 const TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The pooled addresses in each block that has been read for one executable graph.
+/// The blocks that have been read for one executable graph, by address.
 #[derive(Default)]
-pub(super) struct Tables(Mutex<HashMap<u64, Arc<[u64]>>>);
+pub(super) struct Tables(Mutex<HashMap<u64, Table>>);
+
+#[derive(Clone)]
+struct Table {
+    /// Tells it from a later block at the same address.
+    buffer_id: u64,
+    /// The pooled addresses in it.
+    addresses: Arc<[u64]>,
+}
 
 /// One reading, of one graph's inputs.
 struct Reading<'a> {
@@ -41,7 +49,7 @@ impl Tables {
         gate: &'static LaunchGate,
         mut all: Vec<Arc<Inputs>>,
     ) {
-        all.retain(|inputs| !self.extend(inputs, |_| None));
+        all.retain(|inputs| !self.extend(inputs, None));
         if all.is_empty() {
             return;
         }
@@ -63,11 +71,7 @@ impl Tables {
                     deadline,
                     streams: HashMap::default(),
                 };
-                for inputs in all {
-                    self.extend(&inputs, |it| {
-                        Some(reading.read(&inputs, it).unwrap_or_default())
-                    });
-                }
+                (all.iter()).for_each(|inputs| _ = self.extend(inputs, Some(&mut reading)));
                 Some(())
             };
             process::in_background(read_all).is_some()
@@ -75,22 +79,35 @@ impl Tables {
         contexts.on_another_thread(c"ebbtide-tables", Deadline::after(TIMEOUT), read);
     }
 
-    /// Adds what the tables lead to, through further tables too. Returns false if `read` declines one.
-    fn extend(&self, inputs: &Inputs, mut read: impl FnMut(u64) -> Option<Vec<u64>>) -> bool {
-        let mut seen = HashSet::default();
+    /// Adds what the tables lead to, through further tables too. Says whether none is left unread.
+    fn extend(&self, inputs: &Inputs, mut reading: Option<&mut Reading<'_>>) -> bool {
+        let (mut seen, mut is_whole) = (HashSet::default(), true);
         loop {
             let unseen = Vec::from_iter(inputs.tables.lock().difference(&seen).copied());
             if unseen.is_empty() {
-                return true;
+                return is_whole;
             }
-            for table in unseen {
-                seen.insert(table);
-                let known = self.0.lock().get(&table).cloned();
-                let Some(addresses) = known.or_else(|| read(table).map(Arc::from)) else {
-                    return false;
+            for at in unseen {
+                seen.insert(at);
+                let heap = inputs.cards.heap_at(at).ok();
+                let Some(buffer_id) = heap.and_then(|(heap, offset)| heap.buffer_id(offset)) else {
+                    continue;
+                };
+                let known =
+                    (self.0.lock().get(&at).cloned()).filter(|it| it.buffer_id == buffer_id);
+                let read = || Some(reading.as_mut()?.read(inputs, at)?.into());
+                let Some(addresses) = known.map(|it| it.addresses).or_else(read) else {
+                    is_whole = false;
+                    continue;
                 };
                 addresses.iter().for_each(|&it| inputs.add(it));
-                self.0.lock().insert(table, addresses);
+                self.0.lock().insert(
+                    at,
+                    Table {
+                        buffer_id,
+                        addresses,
+                    },
+                );
             }
         }
     }

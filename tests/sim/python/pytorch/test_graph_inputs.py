@@ -121,6 +121,10 @@ TABLES = """
             call("cuGraphDestroy", graph)
             return executable
 
+        def update(executable, graph):
+            call("cuGraphExecUpdate_v2", executable, graph, (word * 3)())
+            call("cuGraphDestroy", graph)
+
         def is_kept_by(executable):
             middle = data.data_ptr() + 100 * MIB
             assert not dropped()
@@ -154,9 +158,8 @@ def test_a_table_is_read_during_another_capture_too(torch):
 def test_an_update_reads_only_the_tables_that_are_new(torch):
     program = """
         def downloads_in_an_update(table):
-            graph, before = graph_that_copies(table), calls(b"cuMemcpyDtoHAsync")
-            call("cuGraphExecUpdate_v2", executable, graph, (word * 3)())
-            call("cuGraphDestroy", graph)
+            before = calls(b"cuMemcpyDtoHAsync")
+            update(executable, graph_that_copies(table))
             return calls(b"cuMemcpyDtoHAsync") - before
 
         calls, first, second = driver().ebbtide_sim_calls, on_the_card(result), on_the_card(data)
@@ -167,7 +170,31 @@ def test_an_update_reads_only_the_tables_that_are_new(torch):
     passes(torch.under_run, TABLES + program)
 
 
-def test_so_is_a_table_that_an_executables_node_is_pointed_at(torch):
+def test_a_table_is_new_though_another_had_its_address(torch):
+    program = """
+        executable = executable_of(graph_that_copies(table := on_the_card(result)))
+        update(executable, capture(lambda: None))
+        address, table = table.data_ptr(), None
+        table = on_the_card(data)
+        assert table.data_ptr() == address
+        update(executable, graph_that_copies(table))
+        is_kept_by(executable)
+    """
+    passes(torch.under_run, TABLES + program)
+
+
+def test_a_table_that_could_not_be_read_is_tried_again(torch):
+    program = """
+        table = on_the_card(data)
+        driver().ebbtide_sim_fail(b"cuMemcpyDtoHAsync", word(1), 2)
+        executable = executable_of(graph_that_copies(table))
+        update(executable, graph_that_copies(table))
+        is_kept_by(executable)
+    """
+    passes(torch.under_run, TABLES + program)
+
+
+def test_a_table_is_read_when_an_executables_node_is_pointed_at_it(torch):
     program = """
         start = ctypes.addressof(values := (word * 4)(result.data_ptr(), result.data_ptr(), 1, 0))
         arguments, ones = (word * 4)(*range(start, start + 32, 8)), 1 << 32 | 1
