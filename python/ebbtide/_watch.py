@@ -56,9 +56,13 @@ class Watch:
                 reports.append(_report(headline, card["at_peak"]))
         return "\n".join(reports) or None
 
+    def has_live_blocks(self) -> bool:
+        """If not, `leaks` has nothing to report."""
+        return bool(_leaked())
+
     def leaks(self) -> str | None:
         """The report on what is still live once all that could go has gone, if anything is."""
-        if not _leaked():
+        if not self.has_live_blocks():
             return None
         _reclaim.run_collector()
         _caches.drop_work_areas()

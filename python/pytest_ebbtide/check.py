@@ -33,9 +33,10 @@ class Check:
             _fail(call, self._watch.excess(self._limit))
 
     def call_to_check_for_leaks(self) -> pytest.CallInfo[None] | None:
-        """The test's call, if it has passed so far and must not leak."""
+        """The test's call, if it has passed so far, must not leak, and may have."""
         call = self._call
-        return call if call and call.excinfo is None and self._forbids_leaks else None
+        is_open = call and call.excinfo is None and self._forbids_leaks
+        return call if is_open and self._watch.has_live_blocks() else None
 
     def judge_leaks(self, call: pytest.CallInfo[None]) -> bool:
         """Fails `call` if there are any, and says whether it has."""

@@ -308,6 +308,22 @@ def test_a_marker_that_a_fixture_adds_counts(suite):
     assert found["kept_by_a_fixture"] == "passed"
 
 
+def test_other_hooks_still_find_the_fixtures_of_such_a_test(suite):
+    suite.pytester.makeconftest("""
+        def pytest_runtest_makereport(item):
+            assert item.funcargs["tmp_path"]
+    """)
+    found = suite("""
+        @pytest.fixture
+        def strict(request):
+            request.applymarker(no_leaks)
+
+        def test_sound(strict, tmp_path):
+            alloc(MIB)
+    """)
+    assert found == {"sound": "passed"}
+
+
 def test_the_limit_of_a_parameter_or_a_subclass_wins(suite):
     found = suite("""
         @limit("30MiB")
