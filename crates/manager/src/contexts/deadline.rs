@@ -36,7 +36,7 @@ impl Deadline {
     /// Sleeps a little, or returns false if it is time to give up. A thread that is capturing gives
     /// up at once, since no fence can be recorded until its capture ends.
     pub fn pause(&mut self, contexts: &Contexts) -> bool {
-        !contexts.fence_lock.is_capturing_here() && self.pause_even_in_a_capture()
+        !contexts.is_capturing_here() && self.pause_even_in_a_capture()
     }
 
     /// The same, in a wait for something other than a fence.

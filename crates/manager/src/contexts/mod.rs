@@ -212,6 +212,11 @@ impl Contexts {
         self.fence_lock.is_capturing()
     }
 
+    /// Whether the calling thread has begun a capture that is still under way.
+    pub fn is_capturing_here(&self) -> bool {
+        self.fence_lock.is_capturing_here()
+    }
+
     /// Whether any capture was ever seen.
     pub fn ever_captured(&self) -> bool {
         self.ever_captured.load(Ordering::Relaxed)

@@ -42,6 +42,27 @@ def test_an_input_that_is_freed_in_the_capture_stays_mapped(torch, end):
     torch.under_run(program, keep="20ms").passed_quietly()
 
 
+def test_another_thread_reuses_what_it_frees_during_a_capture(torch):
+    torch.same_as_stock("""
+        def work():
+            return len([empty(20 * MIB).numel() for _ in range(200)])
+        source, graph = empty(MIB), cuda.CUDAGraph()
+        with cuda.graph(graph, capture_error_mode="thread_local"):
+            source.clone()
+            print(on_a_thread(work), used_bytes() < 64 * MIB)
+    """)
+
+
+def test_tensors_are_pooled_once_a_mempool_from_before_install_is_left(torch):
+    torch.stock("""
+        with cuda.use_mem_pool(pool := cuda.MemPool()):
+            inside = empty(10 * MIB)
+            ebbtide.install()
+            empty(30 * MIB)
+        assert is_pooled(empty(30 * MIB))
+    """)
+
+
 def test_tensors_are_pooled_again_after_a_capture_has_failed(torch):
     program = """
         source, graph, side = empty(MIB), cuda.CUDAGraph(), cuda.Stream()

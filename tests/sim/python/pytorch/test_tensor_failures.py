@@ -56,6 +56,34 @@ def test_a_fraction_from_before_install_binds_too(torch):
     """)
 
 
+def test_the_fraction_counts_what_is_free_in_a_graphs_pool_until_that_goes(torch):
+    torch.same_as_stock("""
+        cuda.set_per_process_memory_fraction(0.5)
+        source, graph = empty(MIB), cuda.CUDAGraph()
+        with cuda.graph(graph):
+            empty(400 * MIB)[:MIB].copy_(source)
+        print(["allowed" in refusal(450 * MIB) for _ in range(2)])
+        del graph
+        empty(450 * MIB)
+    """)
+
+
+@pytest.mark.parametrize(("fraction", "segment_mib"), [(1.0, 900), (0.5, 480)])
+def test_a_hole_from_before_install_is_used_with_no_reclaim(torch, fraction, segment_mib):
+    torch.stock(f"""
+        cuda.set_per_process_memory_fraction({fraction})
+        empty({segment_mib} * MIB)
+        pins_the_segment, collections = empty(2 * MIB), []
+        ebbtide.install()
+        gc.disable()
+        gc.callbacks.append(lambda *_: collections.append(None))
+        for _ in range(3):
+            empty(400 * MIB)
+        assert not collections and used_bytes() < ({segment_mib} + 8) * MIB, used_bytes()
+        assert is_pooled(empty(20 * MIB))
+    """)
+
+
 def test_the_limit_binds(torch):
     program = """
         kept = empty(300 * MIB)

@@ -10,6 +10,7 @@ use parking_lot::ReentrantMutex;
 
 use super::c10::{DataPtr, Device, PoolId, StreamInfo};
 use super::choices::Reason;
+use super::native::{Native, This};
 use super::stats::{self, Layout};
 use super::tensors::{self, Request};
 use super::{UNSUPPORTED, slots, watcher};
@@ -45,21 +46,28 @@ pub fn run(request: Request) {
     // SAFETY: `this` is the allocator that PyTorch has called, and the card is its current one.
     unsafe {
         let found = (watcher::is_hooked()).then(|| (0..TRIES).find_map(|_| try_once(request)));
-        let Some(layout) = found.flatten() else {
-            UNSUPPORTED.get_or_init(|| "its allocator has failed the self-test".into());
-            return Reason::Unsupported.set(true);
+        let layout = match found.flatten() {
+            Some(Probed::Layout(layout)) => layout,
+            Some(Probed::InAPrivatePool) => return,
+            None => {
+                UNSUPPORTED.get_or_init(|| "its allocator has failed the self-test".into());
+                return Reason::Unsupported.set(true);
+            }
         };
         LAYOUT.get_or_init(|| layout);
         tensors::set_fraction(card, (native.fraction)(this, card as i8));
-        stats::start(card, &read_stats(request));
+        stats::start(card, &read_stats(native, this, card));
     }
 }
 
 /// From 2.13 the result owns a small table of the private pools, which is never freed.
-unsafe fn read_stats(request: Request) -> [i64; ROOM_WORDS] {
+///
+/// # Safety
+/// `this` must be PyTorch's allocator, initialised, and the card one of its own.
+pub unsafe fn read_stats(native: &Native, this: This, card: usize) -> [i64; ROOM_WORDS] {
     let mut words = [0; ROOM_WORDS];
-    // SAFETY: as in `run`, and there is room for the result.
-    unsafe { (request.native.stats)(words.as_mut_ptr(), request.this, request.card as i8) };
+    // SAFETY: the caller's promise, and there is room for the result.
+    unsafe { (native.stats)(words.as_mut_ptr(), this, card as i8) };
     words
 }
 
@@ -74,13 +82,19 @@ unsafe fn result_of<T>(method: impl FnOnce(*mut T)) -> Option<T> {
     }
 }
 
-unsafe fn try_once(request: Request) -> Option<Layout> {
+enum Probed {
+    Layout(Layout),
+    /// The hooks have come while a `MemPool` takes requests. A later request tries again.
+    InAPrivatePool,
+}
+
+unsafe fn try_once(request: Request) -> Option<Probed> {
     let (native, this, card) = (request.native, request.this, request.card);
     // SAFETY: as in `run`. The block is freed only if it is what it should be.
     unsafe {
-        let before = read_stats(request);
+        let before = read_stats(native, this, card);
         let block = result_of(|out| _ = (native.allocate)(out, this, ASKED_BYTES as usize))?;
-        let after = read_stats(request);
+        let after = read_stats(native, this, card);
         let expected = DataPtr {
             data: block.data,
             deleter: native.deleter,
@@ -90,11 +104,10 @@ unsafe fn try_once(request: Request) -> Option<Layout> {
         if block != expected {
             return None;
         }
-        let has_its_stream = native.stream_info.is_none_or(|info| {
-            result_of::<StreamInfo>(|out| _ = info(out, this, block.data)).is_some_and(|it| {
-                (it.stream.device, it.capture, it.in_private_pool, it.is_some)
-                    == (block.device, 0, 0, 1)
-            })
+        let in_private_pool = native.stream_info.map_or(Some(0), |info| {
+            let info = result_of::<StreamInfo>(|out| _ = info(out, this, block.data))?;
+            ((info.stream.device, info.capture, info.is_some) == (block.device, 0, 1))
+                .then_some(info.in_private_pool)
         });
         slots::delete(block.data);
         // With no earlier tensors, the test leaves no trace.
@@ -106,6 +119,13 @@ unsafe fn try_once(request: Request) -> Option<Layout> {
             (native.reset_sums)(this, card as i8);
             (native.reset_peaks)(this, card as i8);
         }
-        Layout::find(&before, &after, ASKED_BYTES).filter(|_| has_its_stream)
+        match (
+            Layout::find(&before, &after, ASKED_BYTES)?,
+            in_private_pool?,
+        ) {
+            (layout, 0) => Some(Probed::Layout(layout)),
+            (_, 1) => Some(Probed::InAPrivatePool),
+            _ => None,
+        }
     }
 }

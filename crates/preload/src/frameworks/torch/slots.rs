@@ -223,8 +223,7 @@ unsafe extern "C-unwind" fn enable(this: This, on: bool) {
 unsafe extern "C-unwind" fn empty_cache(this: This, pool: PoolId) {
     let native = native();
     // SAFETY: the caller's arguments.
-    unsafe { (native.empty_cache)(this, pool) };
-    stats::note_emptied();
+    unsafe { tensors::empty_the_native_cache(native, this, pool) };
     let is_for_all = !native.empties_by_pool || pool == PoolId::default();
     if let Some(state) = state::built().filter(|_| is_for_all && probe::passed() && !BYPASS.get()) {
         // No fence can be recorded during a capture, and PyTorch does not wait then either.
@@ -304,8 +303,9 @@ unsafe extern "C-unwind" fn release_pool(this: This, card: i8, pool: PoolId) {
         if (native().pool_users)(this, card, pool) <= 1 {
             private::release(card as usize, pool);
         }
-        (native().release_pool)(this, card, pool)
+        (native().release_pool)(this, card, pool);
     }
+    stats::doubt_reserved(card as usize);
 }
 
 #[allow(clippy::too_many_arguments)]

@@ -3,6 +3,7 @@
 //!
 //! Each pooled block counts as a segment of its own, and the pool's free memory as one more.
 
+use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ebbtide_manager::MAX_CARDS;
@@ -104,6 +105,8 @@ struct Counts {
     reported_peaks: [[i64; 3]; 7],
     cap_bytes: Option<u64>,
     is_probed: bool,
+    /// Whether no native block has come or gone since the native cache was last emptied.
+    is_emptied: bool,
 }
 
 /// What PyTorch's profiler is told: the bytes that are allocated, and those that are reserved.
@@ -123,6 +126,7 @@ impl Counts {
         reported_peaks: [[0; 3]; 7],
         cap_bytes: None,
         is_probed: false,
+        is_emptied: false,
     };
 
     #[inline(always)]
@@ -241,6 +245,7 @@ pub fn native_changed(card: usize, bytes: i64, (live_bytes, reserved_bytes): Tot
             counts.native[size][kind] += amount * bytes.signum();
         }
         counts.raise_all_peaks();
+        counts.is_emptied = false;
         (counts.native_bytes, counts.native_reserved_bytes) =
             (live_bytes as _, reserved_bytes as _);
         counts.peak_reserved_bytes = counts.peak_reserved_bytes.max(counts.taken_bytes());
@@ -249,11 +254,20 @@ pub fn native_changed(card: usize, bytes: i64, (live_bytes, reserved_bytes): Tot
     both.unwrap_or((live_bytes, reserved_bytes))
 }
 
-/// The native allocator does not report what it releases. It keeps at least its live blocks.
-pub fn note_emptied() {
-    for card in 0..MAX_CARDS {
-        with(card, |it| it.native_reserved_bytes = it.native_bytes);
+/// The native allocator does not report what it releases, so `read` gets a card's statistics. That is
+/// costly, and is done only if they may have changed.
+pub fn note_emptied<const WORDS: usize>(read: impl Fn(usize) -> [i64; WORDS]) {
+    let may_have_changed =
+        |it: &mut Counts| it.is_probed && !mem::replace(&mut it.is_emptied, true);
+    for card in (0..MAX_CARDS).filter(|&card| with(card, may_have_changed)) {
+        let reserved_bytes = read(card)[RESERVED_BYTES];
+        with(card, |it| it.native_reserved_bytes = reserved_bytes);
     }
+}
+
+/// Has the next [`note_emptied`] read this card, though no native block has come or gone.
+pub fn doubt_reserved(card: usize) {
+    with(card, |it| it.is_emptied = false);
 }
 
 pub fn native_free_bytes(card: usize) -> u64 {

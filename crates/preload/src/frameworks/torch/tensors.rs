@@ -46,6 +46,16 @@ pub fn set_fraction(card: usize, fraction: f64) {
     }
 }
 
+/// # Safety
+/// `this` must be PyTorch's allocator.
+pub unsafe fn empty_the_native_cache(native: &Native, this: This, pool: PoolId) {
+    // SAFETY: the caller's promise. Only cards that have passed the probe are read.
+    unsafe {
+        (native.empty_cache)(this, pool);
+        stats::note_emptied(|card| probe::read_stats(native, this, card));
+    }
+}
+
 /// Reaches the frameworks from a request that holds no allocator's lock, so garbage can be collected.
 struct Unlocked;
 
@@ -174,16 +184,50 @@ impl Request {
             return fits();
         }
         let emptied = || {
+            stats::doubt_reserved(self.card);
             // SAFETY: this is the allocator that PyTorch has called.
-            unsafe { (self.native.empty_cache)(self.this, PoolId::default()) };
-            stats::note_emptied();
+            unsafe { empty_the_native_cache(self.native, self.this, PoolId::default()) };
             fits()
         };
-        emptied() || (guarded(|| Unlocked.give_back(Demand::Garbage)) == Some(true) && emptied())
+        let collected = || guarded(|| Unlocked.give_back(Demand::Garbage)) == Some(true);
+        emptied() || (!self.is_cached_natively() && collected() && emptied())
+    }
+
+    /// Whether the native cache has a block for a large request. After a late `install()` most of a card
+    /// can be in segments that earlier tensors pin. A private pool's block would look the same.
+    fn is_cached_natively(self) -> bool {
+        // With 0 it would start from the card's free memory.
+        let mut largest_bytes = 1;
+        if (stats::SMALL_BYTES + 1..=stats::native_free_bytes(self.card)).contains(&self.bytes)
+            && !private::has_any(self.card)
+        {
+            // SAFETY: this is the allocator that PyTorch has called.
+            unsafe { (self.native.cache_info)(self.this, self.card as i8, &mut largest_bytes) };
+        }
+        largest_bytes > 1 && largest_bytes as u64 >= self.bytes
+    }
+
+    /// Whether such a block is in a segment that cannot go, while the pool would have to reclaim.
+    fn is_better_in_a_hole(self) -> bool {
+        let engine = &self.state.engine;
+        let is_short = || (engine.available_bytes(self.card)).is_ok_and(|it| it < self.bytes);
+        let stays = || {
+            // SAFETY: this is the allocator that PyTorch has called.
+            unsafe { empty_the_native_cache(self.native, self.this, PoolId::default()) };
+            self.is_cached_natively() && guarded(is_short) == Some(true)
+        };
+        // The block may be another stream's, and a new native segment could not spill.
+        self.is_cached_natively()
+            && !(engine.reclaimer().spill().is_allowed() || engine.contexts().is_capturing())
+            && guarded(is_short) == Some(true)
+            && stays()
     }
 
     #[cold]
     fn grow_the_pool(self, site: u32) -> Result<Allocation, Growth> {
+        if self.is_better_in_a_hole() {
+            return Err(Growth::Unlimited);
+        }
         let request = self.for_the_pool(site);
         let ask = || {
             let answer = self.state.engine.allocate(request, &Unlocked);
