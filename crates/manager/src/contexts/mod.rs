@@ -213,7 +213,7 @@ impl Contexts {
     }
 
     /// Whether the calling thread has begun a capture that is still under way.
-    pub fn is_capturing_here(&self) -> bool {
+    pub(crate) fn is_capturing_here(&self) -> bool {
         self.fence_lock.is_capturing_here()
     }
 

@@ -17,6 +17,7 @@ use crate::launch_gate::LaunchGate;
 use crate::options::Options;
 use crate::streams::{GraphId, Heap};
 use crate::sync::Mutex;
+use crate::sync::thread::{self, ThreadId};
 
 /// The driver's handle of a graph or of an executable graph.
 type Handle = usize;
@@ -37,6 +38,8 @@ struct Graph {
     parts: Vec<Handle>,
     /// Those of the work that was captured into it.
     own: Option<Arc<Inputs>>,
+    /// Those that queued that work, as autograd's do in a backward pass.
+    threads: HashSet<ThreadId>,
     /// The others, by their node. A copy has its original's own under that graph's handle.
     included: HashMap<Handle, Vec<Arc<Inputs>>>,
     /// Only an executable graph has any.
@@ -161,7 +164,8 @@ impl Graphs {
         if !state.graphs.contains_key(&graph) {
             state.unfinished.insert(graph);
         }
-        let own = &mut state.graphs.entry(graph).or_default().own;
+        let Graph { own, threads, .. } = state.graphs.entry(graph).or_default();
+        threads.insert(thread::current().id());
         let inputs = own.get_or_insert_with(|| self.new_inputs()).clone();
         drop(state);
         words(&mut |word| inputs.add(word));
@@ -218,10 +222,13 @@ impl Graphs {
         }
     }
 
-    /// Counts a block among the inputs of each graph that a capture is making.
+    /// Counts a block among the inputs of each graph that this thread helps to capture. Other threads go
+    /// on with work of their own, which must reuse what it frees.
     pub fn add_to_captures(&self, address: u64) {
+        let (has_begun_one, here) = (self.contexts.is_capturing_here(), thread::current().id());
         let state = self.state.lock();
-        let own = |graph| state.graphs.get(graph)?.own.as_ref();
+        let is_helped = |graph: &&Graph| has_begun_one || graph.threads.contains(&here);
+        let own = |graph| state.graphs.get(graph).filter(is_helped)?.own.as_ref();
         (state.unfinished.iter().filter_map(own)).for_each(|inputs| inputs.add(address));
     }
 

@@ -42,6 +42,22 @@ def test_an_input_that_is_freed_in_the_capture_stays_mapped(torch, end):
     torch.under_run(program, keep="20ms").passed_quietly()
 
 
+def test_so_does_one_that_a_thread_frees_which_has_queued_captured_work(torch):
+    program = """
+        def work():
+            with cuda.stream(side):
+                source.clone()
+                inputs.clear()
+        inputs, source, side = [empty(200 * MIB)], empty(MIB), cuda.Stream()
+        with cuda.graph(graph := cuda.CUDAGraph(), stream=side, capture_error_mode="relaxed"):
+            source.clone()
+            on_a_thread(work)
+        ebbtide.trim()
+        assert used_bytes() >= 200 * MIB
+    """
+    torch.under_run(program)
+
+
 def test_another_thread_reuses_what_it_frees_during_a_capture(torch):
     torch.same_as_stock("""
         def work():

@@ -77,10 +77,24 @@ def test_a_hole_from_before_install_is_used_with_no_reclaim(torch, fraction, seg
         ebbtide.install()
         gc.disable()
         gc.callbacks.append(lambda *_: collections.append(None))
-        for _ in range(3):
-            empty(400 * MIB)
-        assert not collections and used_bytes() < ({segment_mib} + 8) * MIB, used_bytes()
-        assert is_pooled(empty(20 * MIB))
+        used = empty(10 * MIB)
+        with busy(side := cuda.Stream()):
+            used.record_stream(side)
+            del used
+            for _ in range(3):
+                empty(400 * MIB)
+        assert used_bytes() < ({segment_mib} + 8) * MIB, used_bytes()
+        medium, small = [empty(4 * MIB) for _ in range(100)], [empty(MIB // 2) for _ in range(48)]
+        assert not collections
+    """)
+
+
+def test_with_room_to_spare_such_a_hole_takes_no_tensor_from_the_pool(torch):
+    torch.stock("""
+        empty(200 * MIB)
+        pins_the_segment = empty(2 * MIB)
+        ebbtide.install()
+        assert is_pooled(empty(100 * MIB))
     """)
 
 

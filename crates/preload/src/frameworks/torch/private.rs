@@ -97,10 +97,6 @@ fn publish(pools: &[Pool]) {
     Reason::PrivatePool.set(openings.any(|it| !it.is_a_captures));
 }
 
-pub fn has_any(card: usize) -> bool {
-    POOLS.lock().iter().any(|pool| pool.card == card)
-}
-
 pub fn begin(card: usize, id: PoolId) {
     change(card, id, |mut pool| {
         pool.openings.push(Opening {

@@ -107,6 +107,8 @@ struct Counts {
     is_probed: bool,
     /// Whether no native block has come or gone since the native cache was last emptied.
     is_emptied: bool,
+    /// Whether tensors came before the first pooled one, and the native allocator has had segments since.
+    has_earlier_segments: bool,
 }
 
 /// What PyTorch's profiler is told: the bytes that are allocated, and those that are reserved.
@@ -127,6 +129,7 @@ impl Counts {
         cap_bytes: None,
         is_probed: false,
         is_emptied: false,
+        has_earlier_segments: false,
     };
 
     #[inline(always)]
@@ -210,6 +213,7 @@ pub fn start(card: usize, words: &[i64]) {
             native_reserved_bytes: words[RESERVED_BYTES],
             cap_bytes: counts.cap_bytes,
             is_probed: true,
+            has_earlier_segments: words[ALLOCATED_BYTES] > 0,
             ..Counts::ZERO
         }
     });
@@ -261,7 +265,10 @@ pub fn note_emptied<const WORDS: usize>(read: impl Fn(usize) -> [i64; WORDS]) {
         |it: &mut Counts| it.is_probed && !mem::replace(&mut it.is_emptied, true);
     for card in (0..MAX_CARDS).filter(|&card| with(card, may_have_changed)) {
         let reserved_bytes = read(card)[RESERVED_BYTES];
-        with(card, |it| it.native_reserved_bytes = reserved_bytes);
+        with(card, |it| {
+            it.native_reserved_bytes = reserved_bytes;
+            it.has_earlier_segments &= reserved_bytes > 0;
+        });
     }
 }
 
@@ -272,6 +279,11 @@ pub fn doubt_reserved(card: usize) {
 
 pub fn native_free_bytes(card: usize) -> u64 {
     with(card, |it| (it.taken_bytes() - it.live_bytes()) as u64)
+}
+
+/// The same, but 0 unless tensors from before a late `install()` may pin those segments.
+pub fn earlier_free_bytes(card: usize) -> u64 {
+    native_free_bytes(card) * u64::from(with(card, |it| it.has_earlier_segments))
 }
 
 pub fn set_cap(card: usize, cap_bytes: Option<u64>) {

@@ -171,6 +171,12 @@ impl Request {
             (!choices::want_native(native)).then(|| probe::run(self));
         }
         let is_pooled = is_on && !choices::want_native(native) && stats::is_probed(self.card);
+        // Holes can keep a process at its fraction for good, and only the native allocator can use them.
+        if stats::earlier_free_bytes(self.card) >= self.bytes
+            && !stats::fits_the_cap(self.card, self.bytes, is_pooled)
+        {
+            return Some(Growth::Unlimited);
+        }
         match self.fits_its_fraction(is_pooled) {
             true => (!is_pooled).then_some(Growth::Unlimited),
             false => Some(Growth::Refused),
@@ -189,38 +195,28 @@ impl Request {
             unsafe { empty_the_native_cache(self.native, self.this, PoolId::default()) };
             fits()
         };
-        let collected = || guarded(|| Unlocked.give_back(Demand::Garbage)) == Some(true);
-        emptied() || (!self.is_cached_natively() && collected() && emptied())
+        emptied() || (guarded(|| Unlocked.give_back(Demand::Garbage)) == Some(true) && emptied())
     }
 
-    /// Whether the native cache has a block for a large request. After a late `install()` most of a card
-    /// can be in segments that earlier tensors pin. A private pool's block would look the same.
-    fn is_cached_natively(self) -> bool {
-        // With 0 it would start from the card's free memory.
-        let mut largest_bytes = 1;
-        if (stats::SMALL_BYTES + 1..=stats::native_free_bytes(self.card)).contains(&self.bytes)
-            && !private::has_any(self.card)
-        {
-            // SAFETY: this is the allocator that PyTorch has called.
-            unsafe { (self.native.cache_info)(self.this, self.card as i8, &mut largest_bytes) };
-        }
-        largest_bytes > 1 && largest_bytes as u64 >= self.bytes
-    }
-
-    /// Whether such a block is in a segment that cannot go, while the pool would have to reclaim.
+    /// After a late `install()` most of a card can be holes in segments that earlier tensors pin. Once
+    /// those exceed the room that would be left, large tensors go there, and leave that to small ones.
+    /// If the hole is another stream's, the native allocator grows as it would without us.
     fn is_better_in_a_hole(self) -> bool {
-        let engine = &self.state.engine;
-        let is_short = || (engine.available_bytes(self.card)).is_ok_and(|it| it < self.bytes);
-        let stays = || {
-            // SAFETY: this is the allocator that PyTorch has called.
-            unsafe { empty_the_native_cache(self.native, self.this, PoolId::default()) };
-            self.is_cached_natively() && guarded(is_short) == Some(true)
-        };
-        // The block may be another stream's, and a new native segment could not spill.
-        self.is_cached_natively()
-            && !(engine.reclaimer().spill().is_allowed() || engine.contexts().is_capturing())
-            && guarded(is_short) == Some(true)
-            && stays()
+        let (engine, holes_bytes) = (&self.state.engine, stats::earlier_free_bytes(self.card));
+        // A new native segment could not spill.
+        if !(stats::SMALL_BYTES + 1..=holes_bytes).contains(&self.bytes)
+            || engine.reclaimer().spill().is_allowed()
+        {
+            return false;
+        }
+        // With 0 it would start from the card's free memory.
+        let (mut largest_bytes, wanted_bytes) = (1, self.bytes + holes_bytes);
+        // SAFETY: this is the allocator that PyTorch has called.
+        unsafe { (self.native.cache_info)(self.this, self.card as i8, &mut largest_bytes) };
+        let is_short = || (engine.available_bytes(self.card)).is_ok_and(|it| it < wanted_bytes);
+        largest_bytes as u64 >= self.bytes
+            && (!stats::fits_the_cap(self.card, wanted_bytes, true)
+                || guarded(is_short) == Some(true))
     }
 
     #[cold]

@@ -64,9 +64,8 @@ pub fn hold_back(state: &State, address: u64) -> Option<Block> {
         let users = all.remove(&address);
         ANY_USERS.store(!all.is_empty(), Ordering::Relaxed);
         drop(all);
-        // The graph may read it through a pointer that is not among its arguments. Other threads go on
-        // with work of their own, which must reuse what it frees.
-        if engine.contexts().is_capturing_here() {
+        // The graph may read it through a pointer that is not among its arguments.
+        if engine.contexts().is_capturing() {
             engine.graphs().add_to_captures(address);
         }
         let (users, (block, _)) = (users?, tensors::find(address)?);
