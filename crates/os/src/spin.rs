@@ -19,7 +19,8 @@ impl RawSpinLock {
     fn wait(&self) {
         for attempt in 0u32.. {
             match attempt {
-                0..8 => (0..8 << attempt).for_each(|_| hint::spin_loop()),
+                // Steeply, since a try that wins against a busy thread moves all the data to this processor.
+                0..3 => (0..8 << (3 * attempt)).for_each(|_| hint::spin_loop()),
                 // The holder may have lost its processor, and may need ours.
                 _ => thread::sleep(Duration::from_micros(20)),
             }
