@@ -43,8 +43,9 @@ def _nearest(item: pytest.Item, name: str) -> pytest.Mark | None:
 
 def _drop_leftovers(item: pytest.Item) -> None:
     """After the teardown, pytest still has the fixtures' values and the test's `self`."""
-    for name in ("_instance", "_obj") * (getattr(item, "cls", None) is not None):
-        vars(item).pop(name, None)
+    if getattr(item, "cls", None) is not None:
+        vars(item).pop("_instance", None)
+        vars(item).pop("_obj", None)
     if arguments := getattr(item, "funcargs", None):
         arguments.clear()
 
