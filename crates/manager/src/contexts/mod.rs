@@ -130,9 +130,13 @@ impl Contexts {
 
     /// One of the live contexts on a card.
     pub fn any_on(&self, card: usize) -> Option<Context> {
+        self.all_on(card).pop()
+    }
+
+    pub(crate) fn all_on(&self, card: usize) -> Vec<Context> {
         let known = self.known.lock();
-        let mut all = known.iter();
-        all.find_map(|(&context, known)| (known.device as usize == card).then_some(context))
+        let on_card = known.iter().filter(|(_, it)| it.device as usize == card);
+        on_card.map(|(&context, _)| context).collect()
     }
 
     pub(crate) fn has_blocking_streams(&self, context: Context) -> bool {
@@ -300,12 +304,7 @@ impl Contexts {
         self.guard(Purpose::Fence)
     }
 
-    /// The right to use a context in ways that leave captures alone, unless one is under way already.
-    pub(crate) fn use_guard(&self) -> Option<Guard<'_>> {
-        self.guard(Purpose::Context)
-    }
-
-    /// The same during a capture too, for a thread that is relaxed and uses only a stream of its own.
+    /// The right to use a context even during a capture, for a relaxed thread with a stream of its own.
     pub(crate) fn use_guard_beside_captures(&self) -> Option<Guard<'_>> {
         process::is_running().then(|| self.fence_lock.enter_beside_captures())?
     }
@@ -332,7 +331,7 @@ impl Contexts {
     /// Runs `action` with a context of the card current, if the process has one that is safe to enter.
     pub fn on_card<T>(&self, device: &Device, action: impl FnOnce() -> T) -> T {
         let needed = process::is_running() && !device.is_current();
-        let guard = needed.then(|| self.use_guard()).flatten();
+        let guard = needed.then(|| self.guard(Purpose::Context)).flatten();
         let context = guard.as_ref().and_then(|_| self.any_on(device.index()));
         let _entered = context.map(|context| self.driver.enter(context));
         action()

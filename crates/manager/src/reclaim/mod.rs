@@ -251,16 +251,16 @@ impl Reclaimer {
         }
     }
 
-    /// Repeats `attempt` until the GPU has finished the work that is queued now. Other threads may
-    /// keep it busy for ever, so it need not become idle.
+    /// Repeats `attempt` until the card has finished the work that is queued now. Other threads may
+    /// keep it busy for ever, so it need not become idle. Other cards' work may be waiting for this thread.
     fn until_the_gpu_catches_up(
         &self,
         card: &Card,
         mut attempt: impl FnMut(&mut Deadline) -> bool,
     ) -> bool {
-        let wanted = card.heap().with_pool(|pool| pool.now());
+        let (heap, mut has_caught_up) = (card.heap(), false);
+        let wanted = heap.with_pool(|pool| pool.now());
         loop {
-            let has_caught_up = card.heap().with_pool(|pool| pool.fenced() >= wanted);
             let mut deadline = Deadline::after(REPEAT_TIMEOUT);
             if attempt(&mut deadline) {
                 return true;
@@ -269,10 +269,11 @@ impl Reclaimer {
             if has_caught_up
                 || !deadline.remaining().is_zero()
                 || self.contexts.is_capturing()
-                || card.heap().advance_fence_by(&deadline).is_err()
+                || heap.advance_fence_by(&deadline).is_err()
             {
                 return false;
             }
+            has_caught_up = !heap.is_busy_at_home(wanted);
         }
     }
 

@@ -3,10 +3,8 @@
 
 use std::collections::VecDeque;
 
-use ebbtide_cuda::{Context, Error, Event};
+use ebbtide_cuda::{Context, Driver, Error, Event};
 use ebbtide_pool::Epoch;
-
-use crate::contexts::Contexts;
 
 /// A host that is further ahead of the GPU than this starts no more.
 const MOST_UNDER_WAY: usize = 8;
@@ -19,6 +17,8 @@ pub(super) struct ContextFences {
     /// The epoch that each covers, and its events that have not been seen to complete.
     under_way: VecDeque<(Epoch, Recorded)>,
     spare: Recorded,
+    /// The epoch of the latest that has completed.
+    completed: Option<Epoch>,
 }
 
 impl ContextFences {
@@ -26,16 +26,26 @@ impl ContextFences {
         self.under_way.len() < MOST_UNDER_WAY
     }
 
-    /// `epoch` must be closed already, so that a context which comes later has no work from it.
-    pub fn start(&mut self, contexts: &Contexts, epoch: Epoch) -> Result<(), Error> {
+    /// Whether one is under way, and none that covers `epoch` has completed.
+    pub fn awaits(&self, epoch: Epoch) -> bool {
+        !self.under_way.is_empty() && self.completed < Some(epoch)
+    }
+
+    /// `epoch` must be closed before `contexts` are listed, so that a later one has no work from it.
+    pub fn start(
+        &mut self,
+        driver: &'static Driver,
+        epoch: Epoch,
+        contexts: Vec<Context>,
+    ) -> Result<(), Error> {
         let record = |context| {
             let event = match self.spare.iter().position(|it| it.0 == context) {
                 Some(index) => self.spare.swap_remove(index).1,
-                None => Event::new(contexts.driver(), context)?,
+                None => Event::new(driver, context)?,
             };
             event.record_context(context).map(|()| (context, event))
         };
-        let events = contexts.all().into_iter().map(record);
+        let events = contexts.into_iter().map(record);
         (self.under_way).push_back((epoch, events.collect::<Result<_, _>>()?));
         Ok(())
     }
@@ -50,6 +60,7 @@ impl ContextFences {
                 self.spare.extend(awaited.pop());
             }
             settle(*epoch);
+            self.completed = Some(*epoch);
             self.under_way.pop_front();
         }
         Ok(true)

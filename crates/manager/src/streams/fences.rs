@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use ebbtide_cuda::{Allocation, Context, Event, Stream};
 use ebbtide_os::process;
-use ebbtide_pool::{ArenaId, Pool, Request};
+use ebbtide_pool::{ArenaId, Epoch, Pool, Request};
 
 use super::{Arena, Heap, State};
 use crate::contexts::{Deadline, Guard, StreamKey};
 use crate::error::Error;
+use crate::request::Ordering;
 
 impl Heap {
     /// A lazy fence lands behind whatever the stream was given since the free. A stream that is short
@@ -36,7 +37,8 @@ impl Heap {
         {
             let mut fences = self.context_fences.lock();
             if fences.has_room() {
-                let _ = fences.start(&self.contexts, self.with_pool(Pool::close_all_epochs));
+                let epoch = self.with_pool(Pool::close_all_epochs);
+                let _ = fences.start(self.driver(), epoch, self.contexts.all());
             }
         }
     }
@@ -129,14 +131,46 @@ impl Heap {
         if !fences.poll(settle)? {
             return Ok(false);
         }
-        fences.start(&self.contexts, self.with_pool(Pool::close_all_epochs))?;
+        let epoch = self.with_pool(Pool::close_all_epochs);
+        fences.start(self.driver(), epoch, self.contexts.all())?;
         fences.poll(settle)
+    }
+
+    /// Lets any stream have the freed tensors that this card has finished with, though another card
+    /// is busy, perhaps with work that waits for the caller. PyTorch's programs order a use on another
+    /// card before the free, or name it in `record_stream`. Nothing is unmapped on this evidence.
+    fn advance_home_fence(&self, _guard: &Guard<'_>) -> Result<(), ebbtide_cuda::Error> {
+        let settle = |epoch| {
+            let State { pool, arenas, .. } = &mut *self.state.lock();
+            let has_tensors = |id: &_| matches!(arenas.ordering_of(*id), Some(Ordering::Tensor(_)));
+            let ids = arenas.all().map(|arena| arena.id).filter(has_tensors);
+            ids.for_each(|id| pool.settle(id, epoch));
+        };
+        let mut fences = self.home_fences.lock();
+        if fences.poll(settle)? {
+            let epoch = self.with_pool(Pool::close_all_epochs);
+            fences.start(self.driver(), epoch, self.contexts.all_on(self.card))?;
+            fences.poll(settle)?;
+        }
+        Ok(())
+    }
+
+    /// Whether this card itself is known to have work left from `epoch`.
+    pub fn is_busy_at_home(&self, epoch: Epoch) -> bool {
+        self.with_pool(|pool| pool.fenced() < epoch)
+            && (self.contexts.cards().len() == 1 || self.home_fences.lock().awaits(epoch))
     }
 
     /// The same for a caller that can wait. Drivers before CUDA 12.5 have no context fence, and must
     /// be synchronised instead.
     pub fn advance_fence_by(&self, deadline: &Deadline) -> Result<bool, Error> {
-        let advanced = (self.contexts.fence_guard()).map(|guard| self.advance_fence(&guard));
+        let advanced = self.contexts.fence_guard().map(|guard| {
+            let is_idle = self.advance_fence(&guard)?;
+            if !is_idle && self.contexts.cards().len() > 1 {
+                self.advance_home_fence(&guard)?;
+            }
+            Ok::<_, ebbtide_cuda::Error>(is_idle)
+        });
         match advanced {
             Some(Err(error)) if error.is_not_supported() => {
                 let epoch = self.with_pool(Pool::close_all_epochs);
@@ -229,6 +263,7 @@ impl Heap {
     /// The context has ended, and its events with it.
     pub fn forget_context(&self, context: Context) {
         self.context_fences.lock().forget(context);
+        self.home_fences.lock().forget(context);
         let arenas = self.state.lock().arenas.close_all_in(context);
         arenas.iter().for_each(|arena| arena.forget_context(self));
     }

@@ -91,6 +91,8 @@ pub(crate) struct Heap {
     contexts: Arc<Contexts>,
     state: SpinLock<State>,
     context_fences: Mutex<ContextFences>,
+    /// Those on this card's contexts alone.
+    home_fences: Mutex<ContextFences>,
     created_at: Instant,
     device: Arc<Device>,
 }
@@ -113,6 +115,7 @@ impl Heap {
             most_bytes,
             card: device.index(),
             context_fences: Mutex::default(),
+            home_fences: Mutex::default(),
             created_at: Instant::now(),
             device,
             contexts,

@@ -97,6 +97,37 @@ def test_it_waits_longer_than_the_reclaim_sequence_does(torch, use):
     """).passed_quietly()
 
 
+@pytest.mark.parametrize("sizes_mib", [[700], [100] * 7])
+def test_a_full_card_does_not_wait_for_another_that_waits_for_the_thread(torch, sizes_mib):
+    program = f"""
+        with cuda.stream(cuda.Stream()):
+            tensors = [(empty(size * MIB), empty(16 * MIB)) for size in {sizes_mib}]
+        kept = [pair[1] for pair in tensors]
+        empty(1, card=1)
+        with cuda.device(1), busy(cuda.Stream()):
+            del tensors
+            assert is_pooled(tensor := empty(700 * MIB))
+            assert "out of memory" in refusal(700 * MIB)
+    """
+    torch.under_run(program, cards=2).passed()
+
+
+def test_but_it_waits_for_its_own_work(torch):
+    program = """
+        with cuda.stream(side := cuda.Stream()):
+            source, target = filled(600 * MIB, 1), empty(4 * MIB)
+        empty(1, card=1)
+        with cuda.device(1), busy(cuda.Stream()), cuda.device(0), busy(side) as finish:
+            with cuda.stream(side):
+                target.copy_(source[: 4 * MIB])
+            del source
+            threading.Timer(12, finish).start()
+            assert is_pooled(filled(600 * MIB, 2))
+        assert holds(target, 1)
+    """
+    torch.under_run(program, cards=2).passed_quietly()
+
+
 def test_such_a_block_comes_back_with_no_further_request(managed):
     program = """
         side, tensor = cuda.Stream(), empty(300 * MIB)
