@@ -28,6 +28,8 @@ use crate::sync::Mutex;
 pub const STAGE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long it waits for the GPU if another request has lately waited that long in vain.
 const REPEAT_TIMEOUT: Duration = Duration::from_millis(100);
+/// How long a request whose own card is done waits for other cards, whose work may be waiting for it.
+const OTHER_CARDS_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a trim waits for the GPU before it leaves the rest to the background thread.
 pub const TRIM_TIMEOUT: Duration = Duration::from_secs(5);
 /// What is freed beyond a request's size at each try. The driver takes a little more than it is asked
@@ -251,29 +253,30 @@ impl Reclaimer {
         }
     }
 
-    /// Repeats `attempt` until the card has finished the work that is queued now. Other threads may
-    /// keep it busy for ever, so it need not become idle. Other cards' work may be waiting for this thread.
+    /// Repeats `attempt` until the GPU has finished the work that is queued now. Other threads may
+    /// keep it busy for ever, so it need not become idle.
     fn until_the_gpu_catches_up(
         &self,
         card: &Card,
         mut attempt: impl FnMut(&mut Deadline) -> bool,
     ) -> bool {
-        let (heap, mut has_caught_up) = (card.heap(), false);
+        let (heap, for_other_cards) = (card.heap(), Deadline::after(OTHER_CARDS_TIMEOUT));
         let wanted = heap.with_pool(|pool| pool.now());
         loop {
+            let is_last = heap.with_pool(|pool| pool.fenced() >= wanted)
+                || (for_other_cards.remaining().is_zero() && !heap.is_busy_at_home(wanted));
             let mut deadline = Deadline::after(REPEAT_TIMEOUT);
             if attempt(&mut deadline) {
                 return true;
             }
             // An attempt ends early once nothing is pending. A capture may be waiting for this thread.
-            if has_caught_up
+            if is_last
                 || !deadline.remaining().is_zero()
                 || self.contexts.is_capturing()
                 || heap.advance_fence_by(&deadline).is_err()
             {
                 return false;
             }
-            has_caught_up = !heap.is_busy_at_home(wanted);
         }
     }
 

@@ -155,10 +155,9 @@ impl Heap {
         Ok(())
     }
 
-    /// Whether this card itself is known to have work left from `epoch`.
+    /// Whether a context fence for `epoch` that has not completed is known to wait for this card.
     pub fn is_busy_at_home(&self, epoch: Epoch) -> bool {
-        self.with_pool(|pool| pool.fenced() < epoch)
-            && (self.contexts.cards().len() == 1 || self.home_fences.lock().awaits(epoch))
+        self.contexts.cards().len() == 1 || self.home_fences.lock().awaits(epoch)
     }
 
     /// The same for a caller that can wait. Drivers before CUDA 12.5 have no context fence, and must

@@ -89,6 +89,29 @@ def test_a_hole_from_before_install_is_used_with_no_reclaim(torch, fraction, seg
     """)
 
 
+def test_a_hole_that_a_tensor_cannot_use_does_not_lift_the_fraction(torch):
+    torch.stock("""
+        cuda.set_per_process_memory_fraction(0.5)
+        empty(100 * MIB)
+        pins_the_segment, kept = empty(2 * MIB), []
+        ebbtide.install()
+        try:
+            while True:
+                kept.append(empty(MIB))
+        except torch.OutOfMemoryError:
+            assert 400 <= len(kept) <= 412, len(kept)
+    """)
+
+
+def test_a_private_pool_that_came_first_has_no_such_holes(managed):
+    managed("""
+        with cuda.use_mem_pool(pool := cuda.MemPool()):
+            empty(450 * MIB)
+            pins_the_segment = empty(2 * MIB)
+        assert all(map(is_pooled, [empty(100 * MIB) for _ in range(4)]))
+    """).passed_quietly()
+
+
 def test_with_room_to_spare_such_a_hole_takes_no_tensor_from_the_pool(torch):
     torch.stock("""
         empty(200 * MIB)

@@ -128,6 +128,19 @@ def test_but_it_waits_for_its_own_work(torch):
     torch.under_run(program, cards=2).passed_quietly()
 
 
+def test_it_waits_for_another_cards_stream_that_record_stream_has_named(torch):
+    program = """
+        tensor, side = empty(700 * MIB), cuda.Stream(1)
+        empty(1, card=1)
+        with cuda.device(1), busy(side) as finish, cuda.device(0):
+            tensor.record_stream(side)
+            del tensor
+            threading.Timer(12, finish).start()
+            assert is_pooled(empty(700 * MIB))
+    """
+    torch.under_run(program, cards=2).passed_quietly()
+
+
 def test_such_a_block_comes_back_with_no_further_request(managed):
     program = """
         side, tensor = cuda.Stream(), empty(300 * MIB)

@@ -9,7 +9,8 @@ use ebbtide_detour::Detour;
 use ebbtide_settings::Bytes;
 
 use super::c10::{CppString, Exports, cast};
-use super::{native, stats, tensors};
+use super::tensors::{self, Request};
+use super::{probe, stats};
 use crate::state;
 
 /// How far the native allocator may go for a new segment.
@@ -19,13 +20,13 @@ pub enum Growth {
     Unlimited,
     /// The reclaim sequence has just failed. Only what the native cache lets go of can help.
     WithoutReclaim,
-    /// The segment would pass the memory fraction.
-    Refused,
+    /// The request would pass the memory fraction. It may have a hole, or what the native cache lets go of.
+    WithinFraction,
 }
 
 thread_local! {
-    /// The native request that this thread is making, and its card.
-    static UNDER_WAY: Cell<Option<(Growth, usize)>> = const { Cell::new(None) };
+    /// The native request that this thread is making.
+    static UNDER_WAY: Cell<Option<(Growth, Request)>> = const { Cell::new(None) };
 }
 
 /// For the hook of `cuMemAlloc`.
@@ -35,15 +36,26 @@ pub fn growth() -> Growth {
         .map_or(Growth::Unlimited, |(growth, _)| growth)
 }
 
-pub fn within(growth: Growth, card: usize, request: &dyn Fn() -> u64) -> u64 {
-    struct Restore(Option<(Growth, usize)>);
+/// Whether a segment of `bytes` is to be refused. The native allocator counts only its own.
+pub fn passes_the_fraction(bytes: u64) -> bool {
+    let Some((Growth::WithinFraction, it)) = UNDER_WAY.get() else {
+        return false;
+    };
+    // SAFETY: this is the allocator that PyTorch has called, and its lock is recursive.
+    let words = unsafe { probe::read_stats(it.native, it.this, it.card) };
+    stats::note_segments(it.card, &words);
+    !stats::fits_the_cap(it.card, bytes, true)
+}
+
+pub fn within(growth: Growth, request: Request, serve: &dyn Fn() -> u64) -> u64 {
+    struct Restore(Option<(Growth, Request)>);
     impl Drop for Restore {
         fn drop(&mut self) {
             UNDER_WAY.set(self.0);
         }
     }
-    let _restore = Restore(UNDER_WAY.replace(Some((growth, card))));
-    request()
+    let _restore = Restore(UNDER_WAY.replace(Some((growth, request))));
+    serve()
 }
 
 /// `c10::SourceLocation`, with words to spare. It is passed on the stack.
@@ -66,7 +78,7 @@ unsafe extern "C-unwind" fn new_error(error: *mut c_void, at: Location, text: *m
     type Original = unsafe extern "C-unwind" fn(*mut c_void, Location, *mut CppString);
     // SAFETY: the caller's promise, and `NEW_ERROR` is set before this can run.
     unsafe {
-        if let (Some((_, card)), Some(native)) = (UNDER_WAY.get(), native::get()) {
+        if let Some((_, Request { native, card, .. })) = UNDER_WAY.get() {
             let original = CStr::from_ptr((*text).text).to_string_lossy();
             if let Some(corrected) = tensors::guarded(|| corrected(&original, card)).flatten() {
                 (native.c10.assign)(text, corrected.as_ptr(), corrected.len());

@@ -107,7 +107,7 @@ struct Counts {
     is_probed: bool,
     /// Whether no native block has come or gone since the native cache was last emptied.
     is_emptied: bool,
-    /// Whether tensors came before the first pooled one, and the native allocator has had segments since.
+    /// Whether tensors came before the hooks, and the native allocator has had segments since.
     has_earlier_segments: bool,
 }
 
@@ -213,7 +213,7 @@ pub fn start(card: usize, words: &[i64]) {
             native_reserved_bytes: words[RESERVED_BYTES],
             cap_bytes: counts.cap_bytes,
             is_probed: true,
-            has_earlier_segments: words[ALLOCATED_BYTES] > 0,
+            has_earlier_segments: counts.has_earlier_segments,
             ..Counts::ZERO
         }
     });
@@ -264,12 +264,20 @@ pub fn note_emptied<const WORDS: usize>(read: impl Fn(usize) -> [i64; WORDS]) {
     let may_have_changed =
         |it: &mut Counts| it.is_probed && !mem::replace(&mut it.is_emptied, true);
     for card in (0..MAX_CARDS).filter(|&card| with(card, may_have_changed)) {
-        let reserved_bytes = read(card)[RESERVED_BYTES];
-        with(card, |it| {
-            it.native_reserved_bytes = reserved_bytes;
-            it.has_earlier_segments &= reserved_bytes > 0;
-        });
+        note_segments(card, &read(card));
     }
+}
+
+/// Takes the size of the native allocator's segments from its statistics.
+pub fn note_segments(card: usize, words: &[i64]) {
+    with(card, |it| {
+        it.native_reserved_bytes = words[RESERVED_BYTES];
+        it.has_earlier_segments &= words[RESERVED_BYTES] > 0;
+    });
+}
+
+pub fn note_earlier_tensors(card: usize) {
+    with(card, |it| it.has_earlier_segments = true);
 }
 
 /// Has the next [`note_emptied`] read this card, though no native block has come or gone.

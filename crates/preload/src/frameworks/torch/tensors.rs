@@ -175,11 +175,11 @@ impl Request {
         if stats::earlier_free_bytes(self.card) >= self.bytes
             && !stats::fits_the_cap(self.card, self.bytes, is_pooled)
         {
-            return Some(Growth::Unlimited);
+            return Some(Growth::WithinFraction);
         }
         match self.fits_its_fraction(is_pooled) {
             true => (!is_pooled).then_some(Growth::Unlimited),
-            false => Some(Growth::Refused),
+            false => Some(Growth::WithinFraction),
         }
     }
 
@@ -250,7 +250,7 @@ impl Request {
         if growth == Growth::Unlimited {
             guarded(|| self.collect_garbage_if_short());
         }
-        let address = refusal::within(growth, self.card, natively);
+        let address = refusal::within(growth, self, natively);
         let contexts = self.state.engine.contexts();
         if Reason::PrivatePool.holds() || contexts.is_capturing() {
             let is_captured = contexts.is_capturing()

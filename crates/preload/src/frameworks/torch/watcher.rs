@@ -76,6 +76,7 @@ pub fn hook_profiler(library: *mut c_void, threads: Threads) {
 
 /// Counts blocks that were live before the hook came, each an address and a size.
 pub fn add_earlier(card: usize, blocks: &[[u64; 2]]) {
+    (!blocks.is_empty()).then(|| super::stats::note_earlier_tensors(card));
     let (site, card) = (ebbtide_sites::earlier(Some(LIBRARY)), card as u32);
     let known: foldhash::HashMap<_, _> = BLOCKS.on(card).into_iter().collect();
     for &[address, bytes] in blocks.iter().filter(|it| !known.contains_key(&it[0])) {
