@@ -263,14 +263,14 @@ impl Reclaimer {
         let (heap, for_other_cards) = (card.heap(), Deadline::after(OTHER_CARDS_TIMEOUT));
         let wanted = heap.with_pool(|pool| pool.now());
         loop {
-            let is_last = heap.with_pool(|pool| pool.fenced() >= wanted)
+            let is_last_try = heap.with_pool(|pool| pool.fenced() >= wanted)
                 || (for_other_cards.remaining().is_zero() && !heap.is_busy_at_home(wanted));
             let mut deadline = Deadline::after(REPEAT_TIMEOUT);
             if attempt(&mut deadline) {
                 return true;
             }
             // An attempt ends early once nothing is pending. A capture may be waiting for this thread.
-            if is_last
+            if is_last_try
                 || !deadline.remaining().is_zero()
                 || self.contexts.is_capturing()
                 || heap.advance_fence_by(&deadline).is_err()

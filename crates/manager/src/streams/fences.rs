@@ -136,30 +136,6 @@ impl Heap {
         fences.poll(settle)
     }
 
-    /// Lets any stream have the freed tensors that this card has finished with, though another card
-    /// is busy, perhaps with work that waits for the caller. PyTorch's programs order a use on another
-    /// card before the free, or name it in `record_stream`. Nothing is unmapped on this evidence.
-    fn advance_home_fence(&self, _guard: &Guard<'_>) -> Result<(), ebbtide_cuda::Error> {
-        let settle = |epoch| {
-            let State { pool, arenas, .. } = &mut *self.state.lock();
-            let has_tensors = |id: &_| matches!(arenas.ordering_of(*id), Some(Ordering::Tensor(_)));
-            let ids = arenas.all().map(|arena| arena.id).filter(has_tensors);
-            ids.for_each(|id| pool.settle(id, epoch));
-        };
-        let mut fences = self.home_fences.lock();
-        if fences.poll(settle)? {
-            let epoch = self.with_pool(Pool::close_all_epochs);
-            fences.start(self.driver(), epoch, self.contexts.all_on(self.card))?;
-            fences.poll(settle)?;
-        }
-        Ok(())
-    }
-
-    /// Whether a context fence for `epoch` that has not completed is known to wait for this card.
-    pub fn is_busy_at_home(&self, epoch: Epoch) -> bool {
-        self.contexts.cards().len() == 1 || self.home_fences.lock().awaits(epoch)
-    }
-
     /// The same for a caller that can wait. Drivers before CUDA 12.5 have no context fence, and must
     /// be synchronised instead.
     pub fn advance_fence_by(&self, deadline: &Deadline) -> Result<bool, Error> {
@@ -179,6 +155,32 @@ impl Heap {
             }
             _ => Ok(advanced.transpose()? == Some(true)),
         }
+    }
+
+    /// A *home fence* covers this card's contexts alone. It lets any stream have the tensors that were
+    /// freed before it, though another card is busy, perhaps with work that waits for the caller. That is
+    /// safe because a PyTorch program orders a use on another card before the free, or names it in
+    /// `record_stream`. Nothing is unmapped on this evidence.
+    fn advance_home_fence(&self, _guard: &Guard<'_>) -> Result<(), ebbtide_cuda::Error> {
+        let settle = |epoch| {
+            let State { pool, arenas, .. } = &mut *self.state.lock();
+            let has_tensors = |id: &_| matches!(arenas.ordering_of(*id), Some(Ordering::Tensor(_)));
+            let ids = arenas.all().map(|arena| arena.id).filter(has_tensors);
+            ids.for_each(|id| pool.settle(id, epoch));
+        };
+        let mut fences = self.home_fences.lock();
+        if fences.poll(settle)? {
+            let epoch = self.with_pool(Pool::close_all_epochs);
+            fences.start(self.driver(), epoch, self.contexts.all_on(self.card))?;
+            fences.poll(settle)?;
+        }
+        Ok(())
+    }
+
+    /// Whether this card, and not only another, is known to have work left from `epoch`. Ask only while
+    /// no context fence for `epoch` has completed.
+    pub fn is_busy_at_home(&self, epoch: Epoch) -> bool {
+        self.contexts.cards().len() == 1 || self.home_fences.lock().awaits(epoch)
     }
 
     /// Waits for a context fence that starts after this call, for as long as one is `needed`.

@@ -91,7 +91,7 @@ pub(crate) struct Heap {
     contexts: Arc<Contexts>,
     state: SpinLock<State>,
     context_fences: Mutex<ContextFences>,
-    /// Those on this card's contexts alone.
+    /// See [`Heap::advance_home_fence`].
     home_fences: Mutex<ContextFences>,
     created_at: Instant,
     device: Arc<Device>,

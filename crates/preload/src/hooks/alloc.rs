@@ -233,7 +233,7 @@ pub unsafe fn synchronous(
     bytes: usize,
 ) -> CUresult {
     let (state, contexts, bytes) = (call.state, call.state.engine.contexts(), bytes as u64);
-    if torch::passes_the_fraction(bytes) {
+    if torch::exceeds_the_fraction(bytes) {
         return sys::CUDA_ERROR_OUT_OF_MEMORY;
     }
     // In a capture the driver refuses some of these, and the program must see that. It refuses none in

@@ -112,7 +112,7 @@ def test_a_full_card_does_not_wait_for_another_that_waits_for_the_thread(torch, 
     torch.under_run(program, cards=2).passed()
 
 
-def test_but_it_waits_for_its_own_work(torch):
+def test_a_full_card_waits_for_its_own_work_while_another_is_busy(torch):
     program = """
         with cuda.stream(side := cuda.Stream()):
             source, target = filled(600 * MIB, 1), empty(4 * MIB)

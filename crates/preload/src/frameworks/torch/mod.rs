@@ -47,7 +47,7 @@ pub use self::private::{
     PrivatePool, add_earlier_private, note_capture, private_pool_in, released_pools,
 };
 pub use self::received::close_later;
-pub use self::refusal::{Growth, growth, passes_the_fraction};
+pub use self::refusal::{Growth, exceeds_the_fraction, growth};
 pub use self::slots::{bypass_on_this_thread, hook_allocator};
 pub use self::stats::rounded;
 pub use self::tensors::pooled_tensors;

@@ -20,7 +20,8 @@ pub enum Growth {
     Unlimited,
     /// The reclaim sequence has just failed. Only what the native cache lets go of can help.
     WithoutReclaim,
-    /// The request would pass the memory fraction. It may have a hole, or what the native cache lets go of.
+    /// The request would exceed the memory fraction. A hole may serve it. A new segment may only if
+    /// the native cache has released enough.
     WithinFraction,
 }
 
@@ -37,7 +38,7 @@ pub fn growth() -> Growth {
 }
 
 /// Whether a segment of `bytes` is to be refused. The native allocator counts only its own.
-pub fn passes_the_fraction(bytes: u64) -> bool {
+pub fn exceeds_the_fraction(bytes: u64) -> bool {
     let Some((Growth::WithinFraction, it)) = UNDER_WAY.get() else {
         return false;
     };
