@@ -47,10 +47,15 @@ pub fn note(state: &'static State, shortage: &Shortage, site: SiteId, told: Told
         account: account::take(state, Detail::Sites),
         ..Failure::default()
     };
-    if let Some(free_bytes) = failure.on_card().and_then(|card| card.free_bytes) {
-        // With no context yet, only NVML knows what others hold.
-        failure.free_bytes = failure.free_bytes.min(free_bytes);
-    }
+    // Where the thread has no context on the card, only NVML knows what others hold.
+    let free_bytes = match failure.on_card() {
+        Some(account) => account.free_bytes,
+        None => (state.engine.cards().get(card))
+            .and_then(|card| card.meter().reading().free_bytes)
+            // The first context was refused, so without NVML the best guess is that nothing is free.
+            .or((bytes == 0).then_some(0)),
+    };
+    failure.free_bytes = failure.free_bytes.min(free_bytes.unwrap_or(u64::MAX));
     failure.advice = advice(&failure);
     // Frameworks ask again by themselves before they give up, and that is still one failure. PyTorch
     // first empties its own cache, after which there may be none.

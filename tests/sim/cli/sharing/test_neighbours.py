@@ -36,6 +36,14 @@ def test_a_newcomer_gets_room_for_its_context(house):
     assert house.newcomer()("enter", 0) == 0
 
 
+@pytest.mark.parametrize(("sees", "free"), [("process", "16.0 MiB"), ("no_driver", "0 B")])
+def test_a_newcomer_that_gets_no_context_is_not_told_that_the_card_is_free(house, sees, free):
+    house.tenant(house.run(pool="none")).holding(CARD_MIB - CONTEXT_MIB - 16, "plain")
+    newcomer = house.newcomer(house.run() | {"NVML_SEES": sees})
+    assert newcomer("enter", 0) == OUT_OF_MEMORY
+    assert f"memory of its own, {free} free of 4.0 GiB" in newcomer.log.read_text()
+
+
 def test_a_crowd_of_newcomers_all_get_room_at_once(house):
     holder, run = house.tenant(), house.run()
     assert holder("fill", 8, "ordered") > MOST and holder("drop") == 0
