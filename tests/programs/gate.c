@@ -33,11 +33,13 @@ static void press(void) {
   trim();
 }
 
-static size_t bytes_on_the_host(void) {
+static size_t host_bytes_in(CUdeviceptr start, size_t size) {
   size_t bytes = 0;
-  for (size_t at = 0; at < LARGE; at += 2 * MiB) bytes += 2 * MiB * ebbtide_sim_is_on_host(block + at);
+  for (size_t at = 0; at < size; at += 2 * MiB) bytes += 2 * MiB * ebbtide_sim_is_on_host(start + at);
   return bytes;
 }
+
+static size_t bytes_on_the_host(void) { return host_bytes_in(block, LARGE); }
 
 static void evict(void) {
   press();
@@ -247,6 +249,44 @@ static void so_does_a_graph(void) {
   EXPECT_THAT(read_word(block + 64, stream), ==, 1);
 }
 
+/* As XLA trains: kernels fill the arrays, and then each step is one graph with a new scratch block. */
+static void weights_displace_their_state(void) {
+  enum { WEIGHTS, STATE, SCRATCH, ARRAY = 48 * MiB };
+  const int operands[] = {WEIGHTS, SCRATCH, SCRATCH, WEIGHTS, SCRATCH, SCRATCH, STATE, WEIGHTS};
+  start();
+  stream = new_stream();
+  CHECK(cuModuleLoadData(&module, ""));
+  /* Calls name their blocks from when memory is short. */
+  if (given("short")) use_and_free(3 * ARRAY, stream);
+  CUdeviceptr arrays[3];
+  for (int i = WEIGHTS; i < SCRATCH; i++) arrays[i] = alloc_stamped(ARRAY, i, stream);
+
+  CUgraph graph;
+  CUgraphNode nodes[COUNT(operands)];
+  CUgraphExec executable;
+  struct sum sum = {0};
+  void *packed[] = {&sum};
+  CUDA_KERNEL_NODE_PARAMS work = {kernel("add_packed"), 1, 1, 1, 1, 1, 1, 0, packed};
+  CHECK(cuGraphCreate(&graph, 0));
+  for (size_t i = 0; i < COUNT(nodes); i++) CHECK(cuGraphAddKernelNode(&nodes[i], graph, NULL, 0, &work));
+  CHECK(cuGraphInstantiateWithFlags(&executable, graph, 0));
+  for (int step = 0; step < 5; step++) {
+    arrays[SCRATCH] = alloc(LARGE, stream);
+    for (size_t i = 0; i < COUNT(nodes); i++) {
+      sum = (struct sum){arrays[operands[i]] + 64, arrays[operands[i]] + 64, 1, 1};
+      CHECK(cuGraphExecKernelNodeSetParams(executable, nodes[i], &work));
+    }
+    CHECK(cuGraphLaunch(executable, stream));
+    EXPECT(host_bytes_in(arrays[step ? STATE : WEIGHTS], ARRAY));
+    if (step) EXPECT_THAT(host_bytes_in(arrays[WEIGHTS], ARRAY), ==, 0);
+    CHECK(cuMemFreeAsync(arrays[SCRATCH], stream));
+    /* The loss. */
+    use_and_free(KiB, stream);
+    CHECK(cuCtxSynchronize());
+  }
+  EXPECT(read_word(arrays[WEIGHTS] + 64, stream) == 15 && read_word(arrays[STATE] + 64, stream) == 5);
+}
+
 static void nothing_moves_in_a_capture(void) {
   start_with_a_block();
   evict();
@@ -300,5 +340,5 @@ static void an_exit_during_a_move_that_hangs(void) {
 MAIN(SCENARIO(calls_wait_for_a_move), SCENARIO(an_unknown_call_stops_moves),
      SCENARIO(threads_launch_while_pages_move), SCENARIO(queries_hide_the_host), SCENARIO(pins),
      SCENARIO(a_call_brings_its_block_back), SCENARIO(so_does_a_graph),
-     SCENARIO(nothing_moves_in_a_capture), SCENARIO(a_fork_during_a_move),
-     SCENARIO(an_exit_during_a_move_that_hangs))
+     SCENARIO(weights_displace_their_state), SCENARIO(nothing_moves_in_a_capture),
+     SCENARIO(a_fork_during_a_move), SCENARIO(an_exit_during_a_move_that_hangs))

@@ -113,8 +113,12 @@ impl Recency {
     /// weight is in matrix products, which are slowest on the host.
     pub fn is_used_less_than(&self, other: &Self) -> bool {
         // A new block, or one that other calls name too, has another period. It would soon come back.
-        let history = |it: &Self| (it.named_at, it.named_before_at, it.period);
-        history(self) == history(other) && (1..=other.uses / 2).contains(&self.uses)
+        // But a period that has come only once is likely the wait after the block was filled.
+        let is_in_step = self.period == other.period
+            || self.burst.is_none() && (other.burst.is_none() || other.period < self.period);
+        (self.named_at, self.named_before_at) == (other.named_at, other.named_before_at)
+            && is_in_step
+            && (1..=other.uses / 2).contains(&self.uses)
     }
 
     /// Whether the program seems to have left this page behind for `other`, which a call that began at

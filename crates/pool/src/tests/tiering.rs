@@ -269,38 +269,47 @@ fn a_block_that_more_nodes_use_does_not_displace_a_new_one() {
 
 #[test]
 fn a_block_that_more_nodes_use_does_not_displace_one_that_more_calls_do() {
-    for launches in [4, 16, 20, 40] {
+    let cases = [4, 16, 20, 40].map(|launches| [(launches, Work::Single), (launches, Work::Graph)]);
+    for (launches, work) in cases.concat() {
         let mut machine = Machine::new(6 * GIB);
         let [cold, hot] = [(); 2].map(|()| machine.upload(4 * GIB, 1)[0]);
         let moved_bytes = moved_by_graphs(&mut machine, |machine| {
+            machine.work = work;
             (0..launches).for_each(|_| machine.stream_through(&[hot]));
+            machine.work = Work::Graph;
             (0..2).for_each(|_| machine.stream_through(&[cold, cold, hot]));
         });
         let host_bytes = machine.stream.pool.host_bytes_in(hot.offset, hot.bytes);
-        assert_eq!((moved_bytes, host_bytes), (0, 0), "{launches} launches");
+        assert_eq!((moved_bytes, host_bytes), (0, 0), "{launches} × {work:?}");
     }
 }
 
 #[test]
 fn weights_come_back_for_their_optimisers_state_when_a_step_is_one_graph() {
-    for is_named_at_first in [false, true] {
+    // Naming begins when memory gets short, which may be before, between or after the two are filled.
+    let [unnamed, single, graph] = [None, Some(Work::Single), Some(Work::Graph)];
+    for filled_by in [[unnamed; 2], [unnamed, single], [single; 2], [graph; 2]] {
         let mut machine = Machine::new(6 * GIB);
-        machine.stream.pool.set_naming(is_named_at_first);
-        let mut create = |_| match is_named_at_first {
-            true => machine.upload(2 * GIB, 1)[0],
-            false => machine.allocate(2 * GIB),
-        };
-        let [weights, state] = [0, 1].map(&mut create);
+        let [weights, state] = filled_by.map(|work| {
+            machine.stream.pool.set_naming(work.is_some());
+            let block = machine.allocate(2 * GIB);
+            if let Some(work) = work {
+                machine.work = work;
+                machine.stream_through(&[block]);
+            }
+            block
+        });
+        // The first batch, which parts the last fill from the first step.
+        machine.upload(64 * MIB, 1);
         machine.stream.pool.set_naming(true);
         machine.work = Work::Graph;
-        // Their first waits differ if they were named as they were filled, and must be forgotten.
-        for _ in 0..if is_named_at_first { 18 } else { 2 } {
+        for _ in 0..2 {
             let scratch = machine.allocate(3 * GIB);
             machine.stream_through(&[[weights; 3].as_slice(), &[state], &[scratch; 9]].concat());
             machine.free(scratch);
         }
-        let pool = &machine.stream.pool;
-        assert_eq!(pool.host_bytes_in(weights.offset, weights.bytes), 0);
+        let host_bytes = (machine.stream.pool).host_bytes_in(weights.offset, weights.bytes);
+        assert_eq!(host_bytes, 0, "filled by {filled_by:?}");
     }
 }
 
