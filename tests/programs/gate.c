@@ -20,10 +20,14 @@ static CUfunction kernel(const char *name) {
   return function;
 }
 
-static void start_with_a_block(void) {
+static void start_with_kernels(void) {
   start();
   stream = new_stream();
   CHECK(cuModuleLoadData(&module, ""));
+}
+
+static void start_with_a_block(void) {
+  start_with_kernels();
   block = alloc_stamped(LARGE, 1, stream);
 }
 
@@ -251,15 +255,15 @@ static void so_does_a_graph(void) {
 
 /* As XLA trains: kernels fill the arrays, and then each step is one graph with a new scratch block. */
 static void weights_displace_their_state(void) {
-  enum { WEIGHTS, STATE, SCRATCH, ARRAY = 48 * MiB };
+  enum { WEIGHTS, STATE, SCRATCH };
+  const size_t array_bytes = 48 * MiB;
+  /* The array that each node adds 1 to. */
   const int operands[] = {WEIGHTS, SCRATCH, SCRATCH, WEIGHTS, SCRATCH, SCRATCH, STATE, WEIGHTS};
-  start();
-  stream = new_stream();
-  CHECK(cuModuleLoadData(&module, ""));
-  /* Calls name their blocks from when memory is short. */
-  if (given("short")) use_and_free(3 * ARRAY, stream);
+  start_with_kernels();
+  /* Calls name their blocks only while memory is short. A cached block makes it so before the fills. */
+  if (given("short")) use_and_free(3 * array_bytes, stream);
   CUdeviceptr arrays[3];
-  for (int i = WEIGHTS; i < SCRATCH; i++) arrays[i] = alloc_stamped(ARRAY, i, stream);
+  for (int i = WEIGHTS; i < SCRATCH; i++) arrays[i] = alloc_stamped(array_bytes, i, stream);
 
   CUgraph graph;
   CUgraphNode nodes[COUNT(operands)];
@@ -277,8 +281,8 @@ static void weights_displace_their_state(void) {
       CHECK(cuGraphExecKernelNodeSetParams(executable, nodes[i], &work));
     }
     CHECK(cuGraphLaunch(executable, stream));
-    EXPECT(host_bytes_in(arrays[step ? STATE : WEIGHTS], ARRAY));
-    if (step) EXPECT_THAT(host_bytes_in(arrays[WEIGHTS], ARRAY), ==, 0);
+    EXPECT(host_bytes_in(arrays[step ? STATE : WEIGHTS], array_bytes));
+    if (step) EXPECT_THAT(host_bytes_in(arrays[WEIGHTS], array_bytes), ==, 0);
     CHECK(cuMemFreeAsync(arrays[SCRATCH], stream));
     /* The loss. */
     use_and_free(KiB, stream);

@@ -247,7 +247,7 @@ fn a_set_that_the_program_settles_on_comes_back_however_they_took_turns_before()
     }
 }
 
-/// What the last of ten turns moves, where every call is a graph.
+/// What the last of ten turns moves, where calls are graphs unless `turn` says otherwise.
 fn moved_by_graphs(machine: &mut Machine, turn: impl Fn(&mut Machine)) -> u64 {
     machine.work = Work::Graph;
     [(); 10].map(|()| machine.measure(&turn))[9].1
@@ -299,7 +299,7 @@ fn weights_come_back_for_their_optimisers_state_when_a_step_is_one_graph() {
             }
             block
         });
-        // The first batch, which parts the last fill from the first step.
+        // Uploading a batch gives the state a wait before the first step too.
         machine.upload(64 * MIB, 1);
         machine.stream.pool.set_naming(true);
         machine.work = Work::Graph;
