@@ -276,6 +276,14 @@ static void weights_displace_their_state(void) {
   CHECK(cuGraphInstantiateWithFlags(&executable, graph, 0));
   for (int step = 0; step < 5; step++) {
     arrays[SCRATCH] = alloc(LARGE, stream);
+    /* XLA captures its library calls, and does so again whenever one of their arrays has a new address. */
+    if (given("captured")) {
+      CUgraph product;
+      CHECK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+      add(kernel("add"), (struct sum){arrays[SCRATCH], arrays[WEIGHTS], 1, 1}, stream);
+      CHECK(cuStreamEndCapture(stream, &product));
+      CHECK(cuGraphDestroy(product));
+    }
     for (size_t i = 0; i < COUNT(nodes); i++) {
       sum = (struct sum){arrays[operands[i]] + 64, arrays[operands[i]] + 64, 1, 1};
       CHECK(cuGraphExecKernelNodeSetParams(executable, nodes[i], &work));

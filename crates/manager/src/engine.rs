@@ -108,6 +108,10 @@ impl Engine {
     /// Notes that one call is about to use the blocks that its `words` point into. Any word may be no
     /// pointer. Pages may move, so the caller must hold no pass of the launch gate, and no lock of ours.
     pub fn name(&self, work: Work, words: &[u64]) {
+        // Captured work uses nothing until its graph is launched, which names the same blocks.
+        if self.contexts().is_capturing_here() {
+            return;
+        }
         // Room that one thread has made for its request is not for pages to come back to.
         let may_move = !self.reclaimer.neighbours().is_short();
         self.reclaimer.mover().name(work, words, may_move);

@@ -62,9 +62,9 @@ def test_so_does_a_graph(play, kind):
     play("so_does_a_graph", kind).passed()
 
 
-@pytest.mark.parametrize("when_filled", ["roomy", "short"])
-def test_weights_displace_their_optimisers_state_at_a_graphs_second_launch(play, when_filled):
-    play("weights_displace_their_state", when_filled).passed()
+@pytest.mark.parametrize("history", ["roomy", "short", "captured"])
+def test_weights_displace_their_optimisers_state_at_a_graphs_second_launch(play, history):
+    play("weights_displace_their_state", history).passed()
 
 
 def test_nothing_moves_in_a_capture(play):
