@@ -10,7 +10,7 @@ import pytest
 from .rig.cases import Process, Stage, Start, plays
 from .rig.processes import SMALL_CARD
 from .scenarios import A_FEW_PAGES_BYTES, FRAMEWORKS, GIB
-from .scenarios.compaction import MARGIN_BYTES, MIXES, PROMISED_BYTES
+from .scenarios.compaction import MIXES, PROMISED_BYTES
 
 SPILL = "--spill 8GiB"
 # `cold` gives a case more time. Host pages are slow to create.
@@ -30,7 +30,7 @@ def fitted_with_everything_intact(figures):
     assert figures["fits"]
     assert figures["damaged"] == []
     assert figures["spilled_bytes"] == 0
-    assert figures["stranded_bytes"] <= PROMISED_BYTES * figures["live_blocks"] + 2 * MARGIN_BYTES
+    assert figures["stranded_bytes"] <= PROMISED_BYTES * figures["live_blocks"]
 
 
 @plays(

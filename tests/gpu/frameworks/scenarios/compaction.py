@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from . import MIB, card
+from . import GIB, MIB, card
 from .libraries import load
 
 # What each live block may strand.
@@ -42,6 +42,19 @@ def _every_other_array(name, mix, fill_bytes):
     return dict(list(enumerate(arrays))[::2])
 
 
+def _stranded_when_full(library):
+    """Compaction stops once a request fits, so only a full card shows what it cannot free."""
+    import ebbtide
+
+    fillers, nbytes = [], GIB
+    while nbytes >= 16 * MIB:
+        if (filler := library.try_take(nbytes)) is None:
+            nbytes //= 2
+        else:
+            fillers.append(filler)
+    return ebbtide.stats().stranded_bytes
+
+
 def ask_beside_holes(name, mix, percent=None):
     """Asks for that share of what is unused, or else for all that is promised."""
     import ebbtide
@@ -55,8 +68,10 @@ def ask_beside_holes(name, mix, percent=None):
     before = ebbtide.stats()
     large = library.try_take(asked_bytes, 2)
     after = ebbtide.stats()
+    fits = large is not None and library.intact(large, 2)
+    stranded_bytes = _stranded_when_full(library)
     return {
-        "fits": large is not None and library.intact(large, 2),
+        "fits": fits,
         "damaged": [
             number
             for number, array in kept.items()
@@ -65,7 +80,7 @@ def ask_beside_holes(name, mix, percent=None):
         "live_blocks": len(kept) + 1,
         "asked_bytes": asked_bytes,
         "stranded_before_bytes": before.stranded_bytes,
-        "stranded_bytes": after.stranded_bytes,
+        "stranded_bytes": stranded_bytes,
         "spilled_bytes": after.peak_spilled_bytes,
         "compacted_bytes": after.compacted_bytes - before.compacted_bytes,
         "moving_ms": (after.moving_ns - before.moving_ns) // 10**6,
