@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from . import GIB, MIB, card
+from . import MIB, card
 from .libraries import load
 
 # What each live block may strand.
@@ -42,19 +42,6 @@ def _every_other_array(name, mix, fill_bytes):
     return dict(list(enumerate(arrays))[::2])
 
 
-def _stranded_when_full(library):
-    """Compaction stops once a request fits, so only a full card shows what it cannot free."""
-    import ebbtide
-
-    fillers, nbytes = [], GIB
-    while nbytes >= 16 * MIB:
-        if (filler := library.try_take(nbytes)) is None:
-            nbytes //= 2
-        else:
-            fillers.append(filler)
-    return ebbtide.stats().stranded_bytes
-
-
 def ask_beside_holes(name, mix, percent=None):
     """Asks for that share of what is unused, or else for all that is promised."""
     import ebbtide
@@ -69,7 +56,10 @@ def ask_beside_holes(name, mix, percent=None):
     large = library.try_take(asked_bytes, 2)
     after = ebbtide.stats()
     fits = large is not None and library.intact(large, 2)
-    stranded_bytes = _stranded_when_full(library)
+    # Compaction stops once a request fits, so only a full card shows what it cannot free.
+    fillers = library.take_all(most_mib=1024, least_mib=16)
+    stranded_bytes = ebbtide.stats().stranded_bytes
+    del fillers
     return {
         "fits": fits,
         "damaged": [

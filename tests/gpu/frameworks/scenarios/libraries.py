@@ -41,6 +41,16 @@ class Library:
                 raise
             return None
 
+    def take_all(self, most_mib, least_mib):
+        """Arrays that fill the card. Their size halves at each refusal."""
+        arrays, mib = [], most_mib
+        while mib >= least_mib:
+            if (array := self.try_take(mib * MIB)) is None:
+                mib //= 2
+            else:
+                arrays.append(array)
+        return arrays
+
 
 class Cupy(Library):
     def __init__(self):

@@ -31,14 +31,10 @@ def take(library, mib, count=1):
 
 
 def fill(library, most_mib, least_mib):
-    """How many MiB it got, halving the size at each refusal."""
-    total_mib, mib = 0, most_mib
-    while mib >= least_mib:
-        if take(library, mib):
-            total_mib += mib
-        else:
-            mib //= 2
-    return total_mib
+    """How many MiB it got."""
+    taken = library.take_all(most_mib, least_mib)
+    arrays.extend(taken)
+    return sum(array.nbytes for array in taken) // MIB
 
 
 def intact(library):
