@@ -3,7 +3,7 @@
 from .judgements import about, came_back, held_one_array_then_none, refused_the_second_upload
 from .rig.cases import Process, Stage, plays
 from .rig.processes import NUMBA_POOLS, POOLS, QUIET, QUIET_NUMBA, SMALL_CARD
-from .scenarios import A_FEW_PAGES_BYTES, GIB, MIB
+from .scenarios import A_FEW_PAGES_BYTES, GIB, MIB, PROMISED_S
 
 NUMBA = ["numba"]
 
@@ -69,11 +69,13 @@ def test_a_frameworks_cache_goes_back_within_two_seconds(figures):
 
 @plays(
     *(
-        Process(f"child by {how}", Stage.BUSY).case("sharing.child_process", how, *names)
+        Process(f"child by {how}", stage).case("children.drop_in_each", how, within_s, *names)
         for how, names in [("exec", ["torch", "cupy", "numba"]), ("spawn", ["cupy", "numba"])]
+        for stage, within_s in [(Stage.CALM, PROMISED_S), (Stage.BUSY, 10)]
     )
 )
 def test_child_processes_give_back_too(case, figures):
+    """While other processes start, the driver alone can take most of the 10 s."""
     assert set(figures) == set(case.needs)
     for each in figures.values():
         came_back(each, GIB)

@@ -1,35 +1,13 @@
 """Memory that crosses from one library or process to another."""
 
 import contextlib
-import faulthandler
-import json
-import multiprocessing
-import subprocess
-import sys
 import time
 
-from . import IDLE_S, MIB, PROMISED_S, quiet
+from . import IDLE_S, MIB
 from .libraries import load
 
 NBYTES = 16 * MIB
-CHILD_S = 50
-
-
-def _child(function, arguments, answer):
-    faulthandler.dump_traceback_later(CHILD_S, exit=True)
-    answer.send(function(*arguments))
-
-
-def _spawn(function, *arguments):
-    context = multiprocessing.get_context("spawn")
-    answers, answer = context.Pipe(duplex=False)
-    child = context.Process(target=_child, args=(function, arguments, answer), daemon=True)
-    child.start()
-    answer.close()
-    result = answers.recv()
-    child.join()
-    assert child.exitcode == 0, f"the child ended with status {child.exitcode}"
-    return result
+WORKERS_S = 50
 
 
 @contextlib.contextmanager
@@ -75,31 +53,8 @@ def loader(start_method):
         batch_size=64,
         num_workers=2,
         pin_memory=True,
-        timeout=CHILD_S,
+        timeout=WORKERS_S,
         multiprocessing_context=start_method,
     )
     total = sum(int(batch.cuda(non_blocking=True).sum()) for (batch,) in batches)
     return {"right": total == sum(range(1024)) and library.intact(live, 1)}
-
-
-def drop_in_each(names):
-    """Never imports ebbtide. How soon memory returns is for the tests that get a calm card."""
-    for name in names:
-        load(name).take(MIB)
-    figures = {}
-    for name in names:
-        # What is still going back must not count in the next one's baseline.
-        time.sleep(PROMISED_S)
-        figures[name] = quiet.drop(name, within_s=10)
-    return figures
-
-
-def child_process(how, *names):
-    if how == "spawn":
-        return _spawn(drop_in_each, names)
-    program = (
-        f"import faulthandler, json; faulthandler.dump_traceback_later({CHILD_S}, exit=True)\n"
-        f"from {__name__} import drop_in_each; print(json.dumps(drop_in_each({names})))"
-    )
-    output = subprocess.check_output([sys.executable, "-c", program], text=True)
-    return json.loads(output.splitlines()[-1])
