@@ -11,9 +11,10 @@ from . import MIB, PROMISED_S, quiet
 from .libraries import load
 from .order import order
 
-# How long before its case's deadline the child prints its own stacks.
-EARLIER_S = 5
+# A hung child prints its stacks this long before its case's deadline ends the parent.
+DEADLINE_MARGIN_S = 5
 
+# By how it was started: its pipe, a function that waits for its status, and its time limit.
 _children = {}
 
 
@@ -36,7 +37,12 @@ def _spawn(parent, names):
         target=_drop_in_each, args=(parent, names), daemon=True
     )
     child.start()
-    return lambda: child.join() or child.exitcode
+
+    def wait():
+        child.join()
+        return child.exitcode
+
+    return wait
 
 
 def _exec(parent, names):
@@ -51,7 +57,7 @@ def prepare():
         with parent:
             wait = {"spawn": _spawn, "exec": _exec}[how](parent, names)
         child.recv()
-        _children[how] = child, wait, case["timeout_s"] - EARLIER_S
+        _children[how] = child, wait, case["timeout_s"] - DEADLINE_MARGIN_S
 
 
 def drop_in_each(how, within_s, *_names):
