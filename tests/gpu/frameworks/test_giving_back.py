@@ -75,7 +75,7 @@ def test_a_frameworks_cache_goes_back_within_two_seconds(figures):
     )
 )
 def test_child_processes_give_back_too(case, figures):
-    """While other processes start, the driver alone can take most of the 10 s."""
+    """While other processes start, the driver alone can take the whole 10 s."""
     assert set(figures) == set(case.needs)
     for each in figures.values():
         came_back(each, GIB)
